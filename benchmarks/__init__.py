@@ -1,0 +1,1 @@
+"""Benchmarks of ccvjax beside its peers. Run `python -m benchmarks --help`."""

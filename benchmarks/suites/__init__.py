@@ -1,0 +1,1 @@
+"""One module for each family of work. Each has `cases()`, which yields `Case`s."""

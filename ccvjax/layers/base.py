@@ -1,0 +1,204 @@
+"""The base class of all layers."""
+
+import contextlib
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax.errors import FlaxError
+from jaxtyping import Array
+
+from ccvjax import context
+from ccvjax.layers.symbols import Symbol, symbols_in
+from ccvjax.ops.arrays import as_array, describe, is_float
+
+Initializer = Callable[..., Array]
+
+
+def _named_call(method: Callable[..., Any]) -> Callable[..., Any]:
+    # Linen's profiler scopes, `capture_intermediates` and `tabulate` all go by this name.
+    method.__name__ = "__call__"
+    return method
+
+
+class Layer(nn.Module):
+    """A Linen module that inherits its mode and settings, and that can be called on symbols.
+
+    A subclass declares its arguments as fields, refuses bad ones in `check`, and computes in
+    `forward`, which may create parameters as a compact method does. An error raised there is
+    given the layer's path and inputs.
+
+    Every layer takes these keywords, where None inherits from the layer around it:
+    `dtype` is the compute type, `trainable=False` freezes the parameters, and `checkpoint=True`
+    recomputes the layer's activations in the backward pass.
+    """
+
+    _: dataclasses.KW_ONLY
+    dtype: Any = None
+    trainable: bool | None = None
+    checkpoint: bool | None = None
+
+    # Whether a `dtype=` on this very layer converts all its floating-point inputs. False where
+    # one of them is not data, such as box coordinates, and for containers.
+    converts_inputs: ClassVar[bool] = True
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        for name in ("check", "forward"):
+            if name in cls.__dict__:
+                nn.nowrap(cls.__dict__[name])
+        super().__init_subclass__(**kwargs)
+
+    def __post_init__(self) -> None:
+        for name in ("trainable", "checkpoint"):
+            self.require(getattr(self, name) in (None, True, False), name, "True, False or None")
+        if self.converts_inputs and self.dtype is not None:
+            self.require(jnp.issubdtype(self.dtype, jnp.floating), "dtype", "a floating-point type")
+        self.check()
+        super().__post_init__()
+
+    @nn.nowrap
+    def check(self) -> None:
+        """Refuses wrong arguments, at construction."""
+
+    @nn.nowrap
+    def forward(self, *inputs: Any, **options: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} must define forward().")
+
+    @nn.nowrap
+    def __call__(self, *inputs: Any, train: bool | None = None, **options: Any) -> Any:
+        if symbols_in((inputs, options)) or (self.scope is None and not inputs):
+            return Symbol(self, inputs, options if train is None else {**options, "train": train})
+        if self.scope is None:
+            raise TypeError(
+                f"{type(self).__name__} holds no weights, so it cannot be called on arrays. Use "
+                "cx.compile(model, x) or model.init and model.apply, or call it on a cx.Input()."
+            )
+        with self.entered(inputs, train):
+            inputs = tuple(_as_input(x) for x in inputs)
+            if self.checkpoint and context.current().recompute is None:
+                return recomputed(self, lambda layer, *xs: layer._run(*xs, **options), *inputs)
+            inside = context.current().recompute is not None and self.checkpoint is not None
+            with context.updated(recompute=self.checkpoint) if inside else contextlib.nullcontext():
+                return context.kept(self._run(*context.kept(inputs), **options))
+
+    @nn.compact
+    @_named_call
+    def _run(self, *inputs: Any, **options: Any) -> Any:
+        if self.converts_inputs and self.dtype is not None:
+            inputs = tuple(x.astype(self.dtype) if is_float(x) else x for x in inputs)
+        return self.forward(*inputs, **options)
+
+    @nn.nowrap
+    @contextlib.contextmanager
+    def entered(self, inputs: Any, train: bool | None = None) -> Iterator[None]:
+        """Applies this layer's settings to the code inside, and names the layer in its errors."""
+        dtype = None if self.dtype is None else jnp.dtype(self.dtype)
+        settings = {"train": train, "dtype": dtype, "trainable": self.trainable}
+        changes = {name: value for name, value in settings.items() if value is not None}
+        with context.updated(**changes), located(self, inputs):
+            yield
+
+    @nn.nowrap
+    def require(self, condition: Any, field: str, expected: str) -> None:
+        """Refuses the value of `field` unless `condition` holds."""
+        if not condition:
+            raise ValueError(
+                f"{type(self).__name__} needs {field} to be {expected}, "
+                f"got {getattr(self, field)!r}."
+            )
+
+    @nn.nowrap
+    def require_positive(self, *fields: str) -> None:
+        for field in fields:
+            value = getattr(self, field)
+            is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+            self.require(is_integer and value > 0, field, "a positive integer")
+
+    @nn.nowrap
+    def cast(self, x: Array) -> Array:
+        """`x` in the compute type: the inherited one, else its own, with float32 for integers."""
+        dtype = context.current().dtype
+        if dtype is None:
+            dtype = x.dtype if is_float(x) else jnp.float32
+        return x if x.dtype == dtype else x.astype(dtype)
+
+    @nn.nowrap
+    def weight(
+        self, name: str, init: Initializer, shape: Sequence[int], dtype: Any = jnp.float32
+    ) -> Array:
+        """The parameter `name`, in the type that it is stored in."""
+        if self.has_variable("params", name):
+            stored = nn.meta.unbox(self.get_variable("params", name))
+            if stored.shape != tuple(shape):
+                raise ValueError(
+                    f"This input needs a {name} of shape {list(shape)}, "
+                    f"but the layer's is {describe(stored)}."
+                )
+        else:
+            stored = self.param(name, init, tuple(shape), dtype)
+        value = as_array(stored)
+        # A compiler leaves frozen parameters out of the gradient by itself.
+        frozen_here = context.current().frozen is None and not context.current().trainable
+        return jax.lax.stop_gradient(value) if frozen_here else value
+
+    @nn.nowrap
+    def is_frozen(self, parameter: str) -> bool:
+        """Whether `trainable=`, on a layer or given to `compile`, freezes this parameter."""
+        settings = context.current()
+        if settings.frozen is None or not self.has_variable("params", parameter):
+            return not settings.trainable
+        return (*self.path, parameter) in settings.frozen
+
+
+def uniform(bound: float) -> Initializer:
+    """ccv's initialiser: uniform on [−bound, bound]."""
+    return lambda key, shape, dtype=jnp.float32: jax.random.uniform(
+        key, shape, dtype, -bound, bound
+    )
+
+
+def fan_in_uniform(fan_in: int) -> Initializer:
+    return uniform(math.sqrt(6 / max(fan_in, 1)))
+
+
+def recomputed(module: nn.Module, function: Callable[..., Any], *inputs: Any) -> Any:
+    """`function(module, *inputs)`, keeping only its inputs for the backward pass."""
+    leaves, structure = jax.tree.flatten(inputs)
+    traced = [isinstance(leaf, jax.Array) for leaf in leaves]
+
+    def run(module: nn.Module, *arrays: Array) -> Any:
+        rest = iter(arrays)
+        merged = [next(rest) if is_array else x for x, is_array in zip(leaves, traced, strict=True)]
+        with context.updated(recompute=True):
+            return function(module, *structure.unflatten(merged))
+
+    policy = jax.checkpoint_policies.save_only_these_names(context.KEPT)
+    arrays = [leaf for leaf, is_array in zip(leaves, traced, strict=True) if is_array]
+    return nn.remat(run, policy=policy)(module, *arrays)
+
+
+@contextlib.contextmanager
+def located(module: nn.Module, inputs: Any) -> Iterator[None]:
+    """Makes `module` the current layer, and puts its path and inputs into an error from inside."""
+    try:
+        with context.inside_layer(module.path):
+            yield
+    except (TypeError, ValueError, IndexError, FlaxError) as error:
+        if not hasattr(error, "layer_path"):
+            path = "/".join(module.path) or module.name
+            name = f'{type(module).__name__} "{path}"' if path else type(module).__name__
+            error.args = (f"{name}, given {describe(inputs) or 'no input'}: {error}",)
+            error.layer_path = module.path  # type: ignore[union-attr]
+        raise
+
+
+def _as_input(value: Any) -> Any:
+    """Arrays of other libraries and lists of numbers become JAX arrays. The rest passes."""
+    leaves = jax.tree.leaves(value) if isinstance(value, list) else []
+    is_numbers = leaves and all(isinstance(leaf, numbers.Number) for leaf in leaves)
+    return as_array(value) if is_numbers or hasattr(value, "__array__") else value

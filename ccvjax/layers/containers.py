@@ -1,0 +1,92 @@
+"""Layers made of other layers."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import flax.linen as nn
+
+from ccvjax import context
+from ccvjax.layers.base import Layer, located
+from ccvjax.layers.linen import Adopting
+
+__all__ = ["Lambda", "Sequential"]
+
+# How Linen modules commonly ask for the mode, and the value that means training.
+_MODE_ARGUMENTS = {
+    "train": True,
+    "training": True,
+    "is_training": True,
+    "deterministic": False,
+    "use_running_average": False,
+}
+
+
+class Lambda(Layer):
+    """Any function as a layer. Linen modules that it creates become the layer's children."""
+
+    function: Callable[..., Any]
+
+    def check(self) -> None:
+        self.require(callable(self.function), "function", "callable")
+
+    def forward(self, *inputs: Any, **options: Any) -> Any:
+        return self.function(*inputs, **{**_mode_options(self.function), **options})
+
+
+def as_module(layer: Any) -> nn.Module:
+    """A Linen module as it is, and a plain function as a `Lambda`."""
+    if isinstance(layer, nn.Module):
+        return layer
+    if inspect.isclass(layer) and issubclass(layer, nn.Module):
+        raise TypeError(f"{layer.__name__} is a class, not a layer. Write {layer.__name__}(...).")
+    if not callable(layer):
+        raise TypeError(f"A layer must be a Linen module or a function, got {layer!r}.")
+    return Lambda(layer)
+
+
+def call(module: nn.Module, *inputs: Any, **options: Any) -> Any:
+    """Calls a bound module. One that knows nothing of the context is told the mode by argument."""
+    if isinstance(module, Layer):
+        return module(*inputs, **options)
+    with located(module, inputs):
+        options = {**_mode_options(module, len(inputs)), **options}
+        return context.kept(module(*context.kept(inputs), **options))
+
+
+def _mode_options(function: Any, positional: int = 1) -> dict[str, bool]:
+    try:
+        parameters = list(inspect.signature(function).parameters)[positional:]
+    except ValueError:  # Built-in functions may have no signature.
+        return {}
+    return {
+        name: context.is_training() == means_training
+        for name, means_training in _MODE_ARGUMENTS.items()
+        # Flax's own layers refuse a mode that is given both as a field and as an argument.
+        if name in parameters and vars(function).get(name) is None
+    }
+
+
+class Container(Layer, Adopting):
+    """A layer that holds others in a `layers` field."""
+
+    converts_inputs: ClassVar[bool] = False
+
+
+class Sequential(Container):
+    """A chain of layers. The first receives all inputs, and each other the result before it."""
+
+    layers: Sequence[Any]
+
+    def __post_init__(self) -> None:
+        self.require(isinstance(self.layers, Sequence), "layers", "a list of layers")
+        self.layers = tuple(as_module(layer) for layer in self.layers)
+        self.require(self.layers, "layers", "at least one layer")
+        super().__post_init__()
+
+    def forward(self, *inputs: Any, **options: Any) -> Any:
+        first, *rest = self.layers
+        x = call(first, *inputs, **options)
+        for layer in rest:
+            x = call(layer, x)
+        return x

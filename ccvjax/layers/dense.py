@@ -1,0 +1,47 @@
+"""The fully connected layer."""
+
+from typing import NamedTuple
+
+import flax.linen as nn
+from jaxtyping import Array, Float
+
+from ccvjax import context
+from ccvjax.layers.base import Layer, fan_in_uniform
+
+__all__ = ["Dense"]
+
+
+class Projection(NamedTuple):
+    """The origin of `x @ kernel + bias`. The kernel and bias are in their stored type."""
+
+    x: Array
+    kernel: Array
+    bias: Array | None
+
+
+def project(x: Array, kernel: Array, bias: Array | None) -> Array:
+    """`x @ kernel + bias` in the type of `x`, noted so that its consumer can fuse with it."""
+    y = x @ kernel.astype(x.dtype)
+    if bias is not None:
+        y += bias.astype(x.dtype)
+    return context.note_origin(y, Projection(x, kernel, bias))
+
+
+class Dense(Layer):
+    """`x @ kernel + bias` over the last axis. The kernel starts uniform on ±√(6 / inputs)."""
+
+    features: int
+    use_bias: bool = True
+
+    def check(self) -> None:
+        self.require_positive("features")
+
+    def forward(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch features"]:
+        if x.ndim == 0:
+            raise ValueError("The input needs at least one axis, the features.")
+        inputs = x.shape[-1]
+        kernel = self.weight("kernel", fan_in_uniform(inputs), (inputs, self.features))
+        bias = (
+            self.weight("bias", nn.initializers.zeros, (self.features,)) if self.use_bias else None
+        )
+        return project(self.cast(x), kernel, bias)

@@ -1,0 +1,76 @@
+"""Everything that reaches into Linen's private parts."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import flax.linen as nn
+from flax.linen import module as linen_module
+
+
+def running_module() -> nn.Module | None:
+    """The innermost module whose method is running."""
+    return linen_module._context.module_stack[-1]
+
+
+@contextlib.contextmanager
+def unbound_construction() -> Iterator[None]:
+    """Modules made inside belong to no parent, as at the top level of a program."""
+    linen_module._context.module_stack.append(None)
+    try:
+        yield
+    finally:
+        linen_module._context.module_stack.pop()
+
+
+def identity(module: nn.Module) -> int:
+    """What tells one module object from an equal one. It grows in order of construction."""
+    return module._id.id
+
+
+class Adopting(nn.Module):
+    """A module that names the modules in its `layers` field by class and count, not by position."""
+
+    preserve_adopted_names = True
+
+    @nn.nowrap
+    def _register_submodules(self, name: str, val: Any) -> None:
+        if name == "layers":
+            object.__setattr__(self, name, self._adopt(val))
+        else:
+            super()._register_submodules(name, val)
+
+    @nn.nowrap
+    def _adopt(self, layers: Sequence[nn.Module]) -> tuple[nn.Module, ...]:
+        given = {layer.name for layer in layers}
+        taken: set[str | None] = set()
+        adopted: dict[int, nn.Module] = {}
+        counts: dict[str, int] = {}
+
+        def free_name(layer: nn.Module) -> str:
+            if layer.name is not None and layer.name not in taken:
+                return layer.name
+            stem = layer.name or type(layer).__name__
+            for count in itertools.count(counts.get(stem, int(layer.name is not None))):
+                if (name := f"{stem}_{count}") not in given and name not in taken:
+                    break
+            counts[stem] = count
+            return name
+
+        for layer in layers:
+            if id(layer) not in adopted:
+                named = layer if layer.scope is not None else _renamed(layer, free_name(layer))
+                super()._register_submodules("_adopted", named)
+                child = adopted[id(layer)] = self.__dict__.pop("_adopted")
+                # A layer that another container holds already keeps the path that it got there.
+                if child.parent is self:
+                    taken.add(child.name)
+        return tuple(adopted[id(layer)] for layer in layers)
+
+
+def _renamed(module: nn.Module, name: str) -> nn.Module:
+    copy = module.clone(name=name, parent=None)
+    # Linen shares weights by this id, and a clone gets a new one.
+    object.__setattr__(copy, "_id", module._id)
+    return copy

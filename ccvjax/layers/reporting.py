@@ -1,0 +1,66 @@
+"""Losses and metrics reported from inside a model."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from ccvjax.layers.linen import running_module
+from ccvjax.ops.arrays import as_array, describe, widen
+
+LOSSES = "losses"
+METRICS = "metrics"
+
+
+class Term(NamedTuple):
+    """A weighted mean in two parts, so that the terms of several batches add up exactly."""
+
+    total: Array
+    weight: Array
+
+    def mean(self) -> Array:
+        return self.total / jnp.where(self.weight == 0, 1, self.weight)
+
+
+def as_term(name: str, value: Any) -> Term:
+    """Sums `values` or `(values, weights)`. A value of weight 0 counts for nothing, even NaN."""
+    if not isinstance(value, tuple):
+        values = widen(as_array(value))
+        return Term(values.sum(), jnp.asarray(values.size, values.dtype))
+    if len(value) != 2:
+        raise ValueError(f'"{name}" must be values or (values, weights), got {describe(value)}.')
+    values, weights = (widen(as_array(part)) for part in value)
+    fits = weights.ndim == values.ndim and all(
+        size in (1, full) for size, full in zip(weights.shape, values.shape, strict=True)
+    )
+    if weights.ndim and not fits:
+        raise ValueError(
+            f'"{name}" has values {describe(values)} and weights {describe(weights)}. The weights '
+            "need the values' shape, with 1 on any axis that they share."
+        )
+    weights = jnp.broadcast_to(weights, values.shape)
+    return Term((jnp.where(weights == 0, 0, values) * weights).sum(), weights.sum())
+
+
+def add_loss(name: str, value: Any) -> None:
+    """Adds the mean of `value`, or of `(values, weights)`, to the training loss.
+
+    Several calls under one name are summed. Without a compiler, pass `mutable=["losses"]` to
+    `model.apply` to receive them.
+    """
+    _report(LOSSES, name, value)
+
+
+def add_metric(name: str, value: Any) -> None:
+    """Reports the mean of `value`, or of `(values, weights)`. Calls under one name are pooled."""
+    _report(METRICS, name, value)
+
+
+def _report(collection: str, name: str, value: Any) -> None:
+    module = running_module()
+    if module is None:
+        raise RuntimeError(f'"{name}" can be reported only from inside a running model.')
+    term = as_term(name, value)
+    if not module.is_initializing():
+        # The mark keeps a report from colliding with a child or parameter of the same name.
+        module.sow(collection, f"={name}", term)

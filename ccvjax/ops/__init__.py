@@ -1,0 +1,3 @@
+"""Pure functions on arrays."""
+
+__all__ = []

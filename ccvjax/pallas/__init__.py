@@ -1,0 +1,1 @@
+"""Pallas kernels for Mosaic GPU and TPU."""

@@ -1,0 +1,1 @@
+"""Index arithmetic that XLA lowerings and Pallas kernels share."""

@@ -1,0 +1,1 @@
+"""Losses, metrics, the training state and the loop."""
