@@ -1,3 +1,5 @@
 """Pure functions on arrays."""
 
-__all__ = []
+from ccvjax.ops.lssc import lssc_compress, lssc_decompress
+
+__all__ = ["lssc_compress", "lssc_decompress"]
