@@ -1,6 +1,23 @@
 """Linen modules: parameters, shapes and containers."""
 
+from ccvjax.layers.batch_norm import BatchNorm
 from ccvjax.layers.containers import Lambda, Sequential
+from ccvjax.layers.convolution import Conv
 from ccvjax.layers.dense import Dense
+from ccvjax.layers.norms import GroupNorm, LayerNorm, RMSNorm
+from ccvjax.layers.pooling import AvgPool, MaxPool
+from ccvjax.layers.relu import ReLU
 
-__all__ = ["Dense", "Lambda", "Sequential"]
+__all__ = [
+    "AvgPool",
+    "BatchNorm",
+    "Conv",
+    "Dense",
+    "GroupNorm",
+    "Lambda",
+    "LayerNorm",
+    "MaxPool",
+    "RMSNorm",
+    "ReLU",
+    "Sequential",
+]

@@ -1,0 +1,1 @@
+"""Convolution: the checked entry, and a file for each lowering."""

@@ -1,0 +1,71 @@
+"""The checked entry of convolution."""
+
+import functools
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float
+
+from ccvjax.ops.arrays import as_float, describe
+from ccvjax.ops.dispatch import Lowering, dispatch
+from ccvjax.ops.windows import Padding, Sizes, Window, per_axis, spatial_shape, window_over
+
+__all__ = ["conv"]
+
+
+def conv(
+    x: Float[ArrayLike, "batch *spatial inputs"],
+    kernel: Float[ArrayLike, "*window inputs_per_group features"],
+    *,
+    strides: Sizes = 1,
+    padding: Padding = "valid",
+    dilation: Sizes = 1,
+    groups: int = 1,
+    backend: str | None = None,
+) -> Float[Array, "batch *output features"]:
+    """Cross-correlation with zero padding, over 1 to 3 spatial axes.
+
+    `y[o, f] = Σ kernel[j, c, f] · x[o·stride − before + j·dilation, c]`, where `c` runs over the
+    input channels of the group of `f`. `padding` is "same", "valid", an integer, or an integer or
+    a `(before, after)` pair for each axis.
+    """
+    x, kernel = as_float(x), as_float(kernel)
+    spatial = spatial_shape(x)
+    if kernel.ndim != x.ndim:
+        raise ValueError(
+            f"The input {describe(x)} needs a kernel with {len(spatial)} window axes, inputs and "
+            f"features, got {describe(kernel)}. For one image, pass x[None]."
+        )
+    check_groups(groups, x.shape[-1], kernel.shape[-1])
+    if kernel.shape[-2] * groups != x.shape[-1]:
+        raise ValueError(
+            f"The input {describe(x)} with groups={groups} needs a kernel of "
+            f"{x.shape[-1] // groups} inputs on its last axis but one, got {describe(kernel)}."
+        )
+    window = window_over(spatial, kernel.shape[:-2], strides, padding, dilation)
+    dtype = jnp.result_type(x, kernel)
+    lowerings = [Lowering("reference", "XLA convolution", functools.partial(plain, window=window))]
+    return dispatch("conv", lowerings, (x.astype(dtype), kernel.astype(dtype)), backend=backend)
+
+
+def check_groups(groups: int, inputs: int, features: int) -> None:
+    per_axis("groups", groups, 1)
+    if inputs % groups or features % groups:
+        options = [n for n in range(1, inputs + 1) if inputs % n == 0 == features % n]
+        raise ValueError(
+            f"groups={groups} must divide both the {inputs} input channels and the {features} "
+            f"features. Use one of {options}."
+        )
+
+
+def plain(x: Array, kernel: Array, window: Window) -> Array:
+    axes = "DHW"[-len(window.size) :]
+    return lax.conv_general_dilated(
+        x,
+        kernel,
+        window.strides,
+        window.padding,
+        rhs_dilation=window.dilation,
+        dimension_numbers=(f"N{axes}C", f"{axes}IO", f"N{axes}C"),
+        feature_group_count=x.shape[-1] // kernel.shape[-2],
+    )

@@ -1,0 +1,133 @@
+"""Sliding windows: the size, stride, padding and dilation arguments of convolutions and pools."""
+
+import itertools
+import numbers
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from jax import lax
+from jaxtyping import Array
+
+from ccvjax.ops.arrays import describe
+
+Sizes = int | Sequence[int]
+Padding = str | int | Sequence[int | Sequence[int]]
+Pairs = tuple[tuple[int, int], ...]
+
+
+class Window(NamedTuple):
+    """A window that slides over the spatial axes of `[batch, *spatial, channels]`."""
+
+    size: tuple[int, ...]
+    strides: tuple[int, ...]
+    padding: Pairs
+    dilation: tuple[int, ...]
+
+    @property
+    def extent(self) -> tuple[int, ...]:
+        return tuple((k - 1) * d + 1 for k, d in zip(self.size, self.dilation, strict=True))
+
+    def output_shape(self, spatial: Sequence[int]) -> tuple[int, ...]:
+        axes = zip(spatial, self.padding, self.extent, self.strides, strict=True)
+        return tuple((n + sum(pad) - extent) // stride + 1 for n, pad, extent, stride in axes)
+
+    def offsets(self) -> Iterator[tuple[int, ...]]:
+        """The positions within the window, in a kernel's order."""
+        return itertools.product(*map(range, self.size))
+
+    def taps(self, padded: Array) -> list[Array]:
+        """For each position within the window, the elements of `padded` that it passes over."""
+        batch, *spatial, channels = padded.shape
+        taps = []
+        for offset in self.offsets():
+            start = [i * d for i, d in zip(offset, self.dilation, strict=True)]
+            stop = [i + n - e + 1 for i, n, e in zip(start, spatial, self.extent, strict=True)]
+            strides = (1, *self.strides, 1)
+            taps.append(lax.slice(padded, (0, *start, 0), (batch, *stop, channels), strides))
+        return taps
+
+
+def spatial_shape(x: Array) -> tuple[int, ...]:
+    if not 3 <= x.ndim <= 5:
+        raise ValueError(
+            f"The input needs a batch axis, 1 to 3 spatial axes and channels, got {describe(x)}. "
+            "For one image, pass x[None]."
+        )
+    return x.shape[1:-1]
+
+
+def window_over(
+    spatial: Sequence[int], size: Sizes, strides: Sizes, padding: Padding, dilation: Sizes = 1
+) -> Window:
+    """Checks a window's arguments against an input's spatial shape, and gives them per axis."""
+    rank = len(spatial)
+    bare = Window(
+        per_axis("window", size, rank),
+        per_axis("strides", strides, rank),
+        ((0, 0),) * rank,
+        per_axis("dilation", dilation, rank),
+    )
+    if isinstance(padding, str) and padding.lower() in ("same", "valid"):
+        pairs = lax.padtype_to_pads(spatial, bare.extent, bare.strides, padding.upper())
+        padding = [(int(before), int(after)) for before, after in pairs]
+    window = bare._replace(padding=padding_pairs(padding, rank))
+    if min(window.output_shape(spatial)) < 1:
+        raise ValueError(
+            f"A window that spans {list(window.extent)} does not fit the spatial shape "
+            f"{list(spatial)} with padding {list(window.padding)}. Pad more, or use a larger input."
+        )
+    return window
+
+
+def check_window(
+    size: Sizes, strides: Sizes = 1, padding: Padding = "valid", dilation: Sizes = 1
+) -> None:
+    """Refuses a window that would suit no input."""
+    lengths = [len(value) for value in (size, strides, dilation, padding) if _is_sequence(value)]  # type: ignore[arg-type]
+    rank = lengths[0] if lengths else 1
+    if not 1 <= rank <= 3:
+        raise ValueError(f"A window has 1 to 3 axes, got {rank}.")
+    window_over((2**30,) * rank, size, strides, padding, dilation)
+
+
+def per_axis(name: str, value: Any, rank: int, least: int = 1) -> tuple[int, ...]:
+    """An integer for each of `rank` spatial axes, from one for all or a sequence."""
+    values = tuple(value) if _is_sequence(value) else (value,) * rank
+    if not all(_is_integer(v) and v >= least for v in values):
+        raise ValueError(f"{name} must be integers of at least {least}, got {value!r}.")
+    if len(values) != rank:
+        raise ValueError(
+            f"{name} {value!r} is for {len(values)} spatial axes, but there are {rank} here. An "
+            "input has a batch axis, its spatial axes and channels: for one image, pass x[None]."
+        )
+    return tuple(map(int, values))
+
+
+def padding_pairs(padding: Any, rank: int) -> Pairs:
+    """`(before, after)` for each axis, from one integer, or an integer or a pair for each axis."""
+    entries = list(padding) if _is_sequence(padding) else [padding] * rank
+    if rank == 1 and len(entries) == 2 and all(map(_is_integer, entries)):
+        entries = [entries]
+    pairs = [tuple(entry) if _is_sequence(entry) else (entry, entry) for entry in entries]
+    if len(pairs) != rank or not all(
+        len(pair) == 2 and all(_is_integer(n) and n >= 0 for n in pair) for pair in pairs
+    ):
+        raise ValueError(
+            'padding must be "same", "valid", an integer of at least 0, or an integer or a '
+            f"(before, after) pair for each of the {rank} spatial axes, got {padding!r}."
+        )
+    return tuple((int(before), int(after)) for before, after in pairs)
+
+
+def pad_spatial(x: Array, padding: Sequence[Sequence[int]], value: float = 0) -> Array:
+    """Pads each spatial axis by `(before, after)` or `(before, after, between)`. Negative crops."""
+    config = [(*pad, 0)[:3] for pad in ((0, 0), *padding, (0, 0))]
+    return lax.pad(x, x.dtype.type(value), config) if any(map(any, config)) else x
+
+
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, tuple | list) or getattr(value, "ndim", 0) > 0
