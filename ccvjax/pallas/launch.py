@@ -1,0 +1,66 @@
+"""Launches kernels on the device, or in an interpreter in which a data race raises.
+
+A backward pass is traced outside the context. So an operation reads `context.current().interpret`
+at its entry, and hands it to its kernels as a static argument.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax._src.pallas.mosaic.interpret import interpret_pallas_call as tpu_interpreter
+from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks as gpu_interpreter
+from jax.experimental import io_callback
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.experimental.pallas import tpu as pltpu
+
+Kernel = Callable[..., Any]
+
+
+def gpu_kernel(body: Callable[..., None], *, interpret: bool, **options: Any) -> Kernel:
+    """`plgpu.kernel(body, **options)`, interpreted if asked."""
+    if not interpret:
+        return plgpu.kernel(body, **options)
+    kernel = plgpu.kernel(body, interpret=plgpu.InterpretGPUParams(detect_races=True), **options)
+    return _raising_on_race(kernel, gpu_interpreter.get_races)
+
+
+def tpu_kernel(body: Callable[..., None], *, interpret: bool, **options: Any) -> Kernel:
+    """`pl.pallas_call(body, **options)`, interpreted if asked."""
+    if not interpret:
+        return pl.pallas_call(body, **options)
+    kernel = pl.pallas_call(body, interpret=pltpu.InterpretParams(detect_races=True), **options)
+    return _raising_on_race(kernel, lambda: tpu_interpreter.races)
+
+
+def probe_operands(*operands: Any, interpret: bool) -> None:
+    """Shows the race detector that a `wgmma` reads these shared-memory references.
+
+    The interpreter runs `wgmma` at once and does not track its reads, so a buffer that is awaited
+    late or released early goes unnoticed. Call this just before the `wgmma`, and again after the
+    wait for its result, before the buffer is released. Pass references that are not transposed.
+    On a device it does nothing.
+    """
+    if interpret:
+        for operand in operands:
+            operand[...]
+        # Orders these plain reads before the copy that refills the buffer.
+        plgpu.commit_smem()
+
+
+def _raising_on_race(kernel: Kernel, detector: Callable[[], Any]) -> Kernel:
+    if jax.__version_info__ >= (0, 12, 2):
+        return kernel
+
+    # Older interpreters only print a race and set a flag.
+    def check() -> None:
+        if detector().races_found:
+            raise RuntimeError("RACE DETECTED in a kernel. The accesses are printed above.")
+
+    def checked(*args: Any) -> Any:
+        outputs = kernel(*args)
+        io_callback(check, None, ordered=True)
+        return outputs
+
+    return checked
