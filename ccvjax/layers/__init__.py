@@ -1,5 +1,6 @@
 """Linen modules: parameters, shapes and containers."""
 
+from ccvjax.layers.attention import Attention
 from ccvjax.layers.batch_norm import BatchNorm
 from ccvjax.layers.containers import Lambda, Sequential
 from ccvjax.layers.convolution import Conv
@@ -9,6 +10,7 @@ from ccvjax.layers.pooling import AvgPool, MaxPool
 from ccvjax.layers.relu import ReLU
 
 __all__ = [
+    "Attention",
     "AvgPool",
     "BatchNorm",
     "Conv",

@@ -1,11 +1,13 @@
 """Pure functions on arrays."""
 
+from ccvjax.ops.attend.entry import attention
 from ccvjax.ops.convolution.entry import conv
 from ccvjax.ops.lssc import lssc_compress, lssc_decompress
 from ccvjax.ops.normalize.entry import batch_norm, group_norm, layer_norm, rms_norm
 from ccvjax.ops.pooling import avg_pool, max_pool
 
 __all__ = [
+    "attention",
     "avg_pool",
     "batch_norm",
     "conv",
