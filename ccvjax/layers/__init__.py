@@ -5,6 +5,7 @@ from ccvjax.layers.batch_norm import BatchNorm
 from ccvjax.layers.containers import Lambda, Sequential
 from ccvjax.layers.convolution import Conv
 from ccvjax.layers.dense import Dense
+from ccvjax.layers.experts import MixtureOfExperts, SegmentedDense, SegmentedSwiGLU
 from ccvjax.layers.norms import GroupNorm, LayerNorm, RMSNorm
 from ccvjax.layers.pooling import AvgPool, MaxPool
 from ccvjax.layers.relu import ReLU
@@ -19,7 +20,10 @@ __all__ = [
     "Lambda",
     "LayerNorm",
     "MaxPool",
+    "MixtureOfExperts",
     "RMSNorm",
     "ReLU",
+    "SegmentedDense",
+    "SegmentedSwiGLU",
     "Sequential",
 ]

@@ -1,0 +1,1 @@
+"""Products in which each run of rows has its own expert's kernel."""

@@ -1,0 +1,46 @@
+"""Runs of rows that share an expert, and the row tiles that cover them."""
+
+from typing import NamedTuple, Self
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Int
+
+# What a run has in place of an expert. Every product gives zeros for the rows of such a run.
+NO_EXPERT = -1
+BAD_EXPERT = -2
+
+
+class Runs(NamedTuple):
+    """Run s is the rows `begin[s]` to `end[s]`. Each row lies in exactly one run."""
+
+    begin: Int[Array, " runs"]
+    end: Int[Array, " runs"]
+    expert: Int[Array, " runs"]
+
+    @classmethod
+    def of(cls, counts: Int[Array, " given"], experts: Int[Array, " given"], rows: int) -> Self:
+        """Runs in order, then one for the rows left over.
+
+        A negative count takes no rows, and no run goes past the last row.
+        """
+        total = jnp.cumsum(jnp.append(jnp.clip(counts, 0, rows), rows))
+        # The total can overflow, but only after it has passed `rows`.
+        end = lax.cummax(jnp.minimum(total, rows))
+        begin = jnp.pad(end[:-1], (1, 0))
+        return cls(begin, end, jnp.append(experts, NO_EXPERT))
+
+    def within(self, first: Int[Array, ""], rows: int) -> "Runs":
+        """The runs as seen by a device that holds `rows` rows from `first` on."""
+        end = jnp.clip(self.end - first, 0, rows).at[-1].set(rows)
+        return Runs(jnp.clip(self.begin - first, 0, rows), end, self.expert)
+
+    def row_experts(self, rows: int) -> Int[Array, " rows"]:
+        return self.expert[owners(self.end, rows)]
+
+
+def owners(ends: Int[Array, " parts"], size: int) -> Int[Array, " size"]:
+    """Which of the consecutive parts holds each of `size` places. The last takes what is left."""
+    method = "compare_all" if ends.size <= 512 else "scan"
+    places = jnp.arange(size, dtype=ends.dtype)
+    return jnp.searchsorted(ends[:-1], places, side="right", method=method)
