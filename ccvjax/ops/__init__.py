@@ -2,22 +2,39 @@
 
 from ccvjax.ops.attend.entry import attention
 from ccvjax.ops.convolution.entry import conv
+from ccvjax.ops.delta_rule.entry import gated_delta
+from ccvjax.ops.hadamard import walsh_hadamard_transform
 from ccvjax.ops.lssc import lssc_compress, lssc_decompress
 from ccvjax.ops.normalize.entry import batch_norm, group_norm, layer_norm, rms_norm
 from ccvjax.ops.pooling import avg_pool, max_pool
+from ccvjax.ops.recurrence.entry import LSTMState, LSTMWeights, lstm
+from ccvjax.ops.resample import upsample
+from ccvjax.ops.rows import index_select, scatter_add
 from ccvjax.ops.segmented.entry import segmented_matmul, segmented_swiglu
+from ccvjax.ops.top_k import partition
+from ccvjax.ops.transposed_conv import conv_transpose
 
 __all__ = [
+    "LSTMState",
+    "LSTMWeights",
     "attention",
     "avg_pool",
     "batch_norm",
     "conv",
+    "conv_transpose",
+    "gated_delta",
     "group_norm",
+    "index_select",
     "layer_norm",
     "lssc_compress",
     "lssc_decompress",
+    "lstm",
     "max_pool",
+    "partition",
     "rms_norm",
+    "scatter_add",
     "segmented_matmul",
     "segmented_swiglu",
+    "upsample",
+    "walsh_hadamard_transform",
 ]

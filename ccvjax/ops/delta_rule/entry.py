@@ -1,0 +1,110 @@
+"""The checked entry of the gated delta rule."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from ccvjax.ops.arrays import as_float, describe, widen
+from ccvjax.ops.delta_rule.reference import by_token
+from ccvjax.ops.dispatch import Lowering, dispatch
+
+__all__ = ["gated_delta"]
+
+
+def gated_delta(
+    q: Float[Array, "batch time key_heads key"],
+    k: Float[Array, "batch time key_heads key"],
+    v: Float[Array, "batch time heads value"],
+    decay: Float[Array, "batch time heads *key"],
+    beta: Float[Array, "batch time heads"],
+    state: Float[Array, "batch heads value key"] | None = None,
+    *,
+    log_decay: bool = True,
+    state_checkpoint_count: int = 0,
+    backend: str | None = None,
+) -> tuple[Float[Array, "batch time heads value"], Float[Array, "batch state_heads value key"]]:
+    """The gated delta rule: returns the outputs and the final state.
+
+    For each token and head, with `a = exp(decay)` if `log_decay` and `a = decay` otherwise:
+
+        S ← a·S;  δ = beta·(v − S @ k);  S ← S + δ kᵀ;  y = S @ q
+
+    `decay` holds one factor for each head, or one for each column of `S`. Head `h` of `v` uses
+    head `h // (heads / key_heads)` of `q` and `k`. `state` starts at zero if it is left out.
+    Nothing is normalised or scaled inside.
+
+    With `state_checkpoint_count=K` the states after the last `K + 1` tokens are returned, latest
+    first and joined along the heads, as in ccv.
+
+    The arithmetic is in at least float32. The outputs have the type of `v`, and the states that
+    of `state`, or float32 without one. ccv has no gradient for this operation.
+    """
+    q, k, v, decay, beta = (as_float(x) for x in (q, k, v, decay, beta))
+    if q.ndim != 4 or v.ndim != 4:
+        raise ValueError(
+            f"gated_delta needs q and v as [batch, time, heads, size], got {describe((q, v))}."
+        )
+    shape = (v.shape[0], *v.shape[2:], q.shape[3])
+    state = widen(jnp.zeros(shape, v.dtype)) if state is None else as_float(state)
+    _check(q, k, v, decay, beta, state, state_checkpoint_count)
+
+    def lowered(rule: Callable[..., Any]) -> Callable[..., Any]:
+        return functools.partial(_run, rule, log_decay, state_checkpoint_count)
+
+    lowerings = [
+        Lowering("reference", "one token at a time", lowered(by_token)),
+    ]
+    args = (q, k, v, decay, beta, state)
+    return dispatch("gated_delta", lowerings, args, backend=backend, batched=(True,) * 6)
+
+
+def _check(
+    q: Array, k: Array, v: Array, decay: Array, beta: Array, state: Array, checkpoints: int
+) -> None:
+    batch, time, key_heads, key = q.shape
+    heads, value = v.shape[2:]
+    needed = [
+        ("k", k, [q.shape]),
+        ("v", v, [(batch, time, heads, value)]),
+        ("decay", decay, [(batch, time, heads), (batch, time, heads, key)]),
+        ("beta", beta, [(batch, time, heads)]),
+        ("state", state, [(batch, heads, value, key)]),
+    ]
+    for name, array, shapes in needed:
+        if array.shape not in shapes:
+            raise ValueError(
+                f"gated_delta with q {describe(q)} and v {describe(v)} needs {name} of shape "
+                f"{' or '.join(str(list(shape)) for shape in shapes)}, got {describe(array)}."
+            )
+    if key_heads == 0 or heads % key_heads:
+        raise ValueError(
+            f"gated_delta needs the {heads} heads of v to be a multiple of the {key_heads} of q."
+        )
+    if checkpoints not in range(max(time, 1)):
+        raise ValueError(
+            f"gated_delta on {time} tokens needs a state_checkpoint_count in [0, {time}), "
+            f"got {checkpoints!r}."
+        )
+
+
+def _run(
+    rule: Callable[..., Any], log_decay: bool, checkpoints: int, *args: Array
+) -> tuple[Array, Array]:
+    """Brings the arguments into the one form that `rule` takes, and adds the checkpoints."""
+    wide = jnp.result_type(jnp.float32, *args)
+    q, k, v, decay, beta, state = (x.astype(wide) for x in args)
+    q, k = (jnp.repeat(x, v.shape[2] // x.shape[2], axis=2) for x in (q, k))
+    decay = jnp.exp(decay) if log_decay else decay
+    tokens = (q, k, v, decay if decay.ndim == 4 else decay[..., None], beta)
+
+    split = q.shape[1] - checkpoints
+    y, state = rule(*(x[:, :split] for x in tokens), state)
+    if checkpoints:
+        rest, later = by_token(*(x[:, split:] for x in tokens), state, every_state=True)
+        y = jnp.concatenate([y, rest], axis=1)
+        state = jnp.concatenate([later[:, ::-1], state[:, None]], axis=1)
+        state = state.reshape(len(state), (checkpoints + 1) * v.shape[2], *state.shape[3:])
+    return y.astype(args[2].dtype), state.astype(args[5].dtype)
