@@ -44,3 +44,31 @@ def owners(ends: Int[Array, " parts"], size: int) -> Int[Array, " size"]:
     method = "compare_all" if ends.size <= 512 else "scan"
     places = jnp.arange(size, dtype=ends.dtype)
     return jnp.searchsorted(ends[:-1], places, side="right", method=method)
+
+
+class RowTiles(NamedTuple):
+    """Tile t serves the rows `begin[t]` to `end[t]`, all of one run. Unused tiles come last."""
+
+    begin: Int[Array, " tiles"]
+    end: Int[Array, " tiles"]
+    expert: Int[Array, " tiles"]
+    # How many tiles are in use.
+    used: Int[Array, ""]
+
+
+def row_tiles(runs: Runs, rows: int, size: int, align: int = 1) -> RowTiles:
+    """Covers each run in turn with windows of `size` rows.
+
+    A tile's window starts at its `begin` rounded down to a multiple of `align`, which divides
+    `size`. Tiles that are not in use serve no rows.
+    """
+    origin = runs.begin - runs.begin % align
+    per_run = jnp.where(runs.end > runs.begin, (runs.end - origin + size - 1) // size, 0)
+    ends = jnp.cumsum(per_run)
+    most = (rows + min(len(origin), rows) * (size + align - 2)) // size
+    run = owners(ends, most)
+    start = origin[run] + (jnp.arange(most, dtype=ends.dtype) - (ends - per_run)[run]) * size
+    end = jnp.minimum(start + size, runs.end[run])
+    in_use = jnp.arange(most) < ends[-1]
+    begin = jnp.where(in_use, jnp.maximum(start, runs.begin[run]), end)
+    return RowTiles(begin, end, runs.expert[run], ends[-1])

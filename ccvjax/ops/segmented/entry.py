@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from ccvjax.ops.arrays import as_float, as_host_array, checked_indices, describe, widen
 from ccvjax.ops.dispatch import Lowering, dispatch
-from ccvjax.ops.segmented import reference
+from ccvjax.ops.segmented import reference, tiled
 from ccvjax.tiling.runs import BAD_EXPERT, NO_EXPERT, Runs
 
 __all__ = ["segmented_matmul", "segmented_swiglu"]
@@ -60,7 +60,7 @@ def segmented_matmul(
         added = biases.at[experts].get(mode="fill", fill_value=0, wrap_negative_indices=False)
         return (y + added).astype(dtype)
 
-    lowerings = [Lowering("reference", "one masked product per expert", reference.matmul)]
+    lowerings = _lowerings(lambda module: module.matmul)
     return _dispatch_rows(
         "segmented_matmul", lowerings, run, (x,), (kernels, biases), runs, indices, backend
     )
@@ -108,8 +108,7 @@ def segmented_swiglu(
         served = runs.row_experts(len(x))[:, None] >= 0
         return swiglu(x, *kernels, jnp.where(served, weights, 0), runs)
 
-    plain = functools.partial(reference.swiglu, clamp=clamp)
-    lowerings = [Lowering("reference", "one masked product per expert", plain)]
+    lowerings = _lowerings(lambda module: functools.partial(module.swiglu, clamp=clamp))
     return _dispatch_rows(
         "segmented_swiglu", lowerings, run, (x, weights), kernels, runs, indices, backend
     )
@@ -175,6 +174,13 @@ def _checked_runs(counts: Any, indices: Any, rows: int, experts: int) -> Runs:
         if (total := counts.sum(dtype=np.int64)) > rows:
             raise ValueError(f"The counts sum to {total}, but there are only {rows} rows.")
     return Runs.of(counts, jnp.where(valid, safe, BAD_EXPERT), rows)
+
+
+def _lowerings(product: Callable[[Any], Callable[..., Array]]) -> list[Lowering]:
+    return [
+        Lowering("xla", "row tiles", product(tiled)),
+        Lowering("reference", "one masked product per expert", product(reference)),
+    ]
 
 
 def _dispatch_rows(
