@@ -5,6 +5,7 @@ from ccvjax.layers.batch_norm import BatchNorm
 from ccvjax.layers.containers import Lambda, Sequential
 from ccvjax.layers.convolution import Conv
 from ccvjax.layers.dense import Dense
+from ccvjax.layers.detection import NMS, ROIAlign
 from ccvjax.layers.enlarging import ConvTranspose, Upsample
 from ccvjax.layers.experts import MixtureOfExperts, SegmentedDense, SegmentedSwiGLU
 from ccvjax.layers.hadamard import WalshHadamardTransform
@@ -16,6 +17,7 @@ from ccvjax.layers.selection import IndexSelect, Partition, ScatterAdd
 
 __all__ = [
     "LSTM",
+    "NMS",
     "Attention",
     "AvgPool",
     "BatchNorm",
@@ -31,6 +33,7 @@ __all__ = [
     "MixtureOfExperts",
     "Partition",
     "RMSNorm",
+    "ROIAlign",
     "ReLU",
     "ScatterAdd",
     "SegmentedDense",

@@ -8,9 +8,11 @@ from ccvjax.ops.lssc import lssc_compress, lssc_decompress
 from ccvjax.ops.normalize.entry import batch_norm, group_norm, layer_norm, rms_norm
 from ccvjax.ops.pooling import avg_pool, max_pool
 from ccvjax.ops.recurrence.entry import LSTMState, LSTMWeights, lstm
+from ccvjax.ops.regions.entry import roi_align
 from ccvjax.ops.resample import upsample
 from ccvjax.ops.rows import index_select, scatter_add
 from ccvjax.ops.segmented.entry import segmented_matmul, segmented_swiglu
+from ccvjax.ops.suppression import nms
 from ccvjax.ops.top_k import partition
 from ccvjax.ops.transposed_conv import conv_transpose
 
@@ -30,8 +32,10 @@ __all__ = [
     "lssc_decompress",
     "lstm",
     "max_pool",
+    "nms",
     "partition",
     "rms_norm",
+    "roi_align",
     "scatter_add",
     "segmented_matmul",
     "segmented_swiglu",

@@ -1,0 +1,1 @@
+"""ROI align: its entry, its reference and its XLA lowerings."""
