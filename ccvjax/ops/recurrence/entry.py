@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from ccvjax.ops.arrays import as_float, checked_indices, describe
-from ccvjax.ops.dispatch import Lowering, dispatch
+from ccvjax.ops.dispatch import Lowering, dispatch, unless_cpu
+from ccvjax.ops.recurrence.in_place import in_place
 from ccvjax.ops.recurrence.reference import by_step
 
 __all__ = ["LSTMState", "LSTMWeights", "lstm"]
@@ -109,6 +110,7 @@ def _direction(
     biases = [b.astype(c.dtype) for b in (weights.input_bias, weights.hidden_bias) if b is not None]
     bias = sum(biases, jnp.zeros(weights.input_kernel.shape[1], c.dtype))
     lowerings = [
+        Lowering("xla", "gates in place", in_place(reverse), slower=unless_cpu()),
         Lowering("reference", "one step at a time", functools.partial(by_step, reverse=reverse)),
     ]
     args = (x, real, h, c, weights.input_kernel, weights.hidden_kernel, bias, weights.projection)

@@ -1,0 +1,122 @@
+"""One direction of an LSTM layer with one product in each step, and one buffer for all gates.
+
+The buffer first holds the inputs' share of every step, from one large product. The forward loop
+overwrites it with the gates, and the backward loop with their gradients, from which three more
+large products give the gradients of the inputs and of both kernels.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+from ccvjax.ops.derivatives import Args, with_gradient
+from ccvjax.ops.recurrence.reference import by_step
+from ccvjax.ops.sharding import varying_like
+
+_read = functools.partial(
+    lax.dynamic_index_in_dim, axis=0, keepdims=False, allow_negative_indices=False
+)
+_write = functools.partial(lax.dynamic_update_index_in_dim, axis=0, allow_negative_indices=False)
+
+
+def in_place(reverse: bool) -> Callable[..., Any]:
+    """A function that equals `by_step`."""
+    return with_gradient(
+        *(functools.partial(f, reverse=reverse) for f in (by_step, _forward, _backward))
+    )
+
+
+def _forward(*args: Any, reverse: bool) -> tuple[Any, Any]:
+    x, real, h, c, input_kernel, hidden_kernel, bias, projection = args
+    product = functools.partial(_product, x.dtype, c.dtype)
+    steps, hidden = x.shape[1], c.shape[1]
+    # σ(z) is tanh(z / 2) / 2 + 1 / 2, so one pass serves all four gates.
+    half = np.repeat(np.float32([0.5, 0.5, 1, 0.5]), hidden)
+    # These gates keep `c`, and have no gradient.
+    idle = np.repeat(np.float32([0, 1, 0, 0]), hidden)
+
+    def step(count: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        gates, cells, y, h, c = carry
+        t = steps - 1 - count if reverse else count
+        active = jnp.tanh((_read(gates, t) + product(h, hidden_kernel) + bias) * half)
+        gates = _write(gates, _where_real(real, t, active * half + (1 - half), idle), t)
+        i, f, g, o = jnp.split(_read(gates, t), 4, axis=1)
+        cells = _write(cells, c, t)
+        c = f * c + i * g
+        output = o * jnp.tanh(c)
+        h = _where_real(real, t, output if projection is None else product(output, projection), h)
+        return gates, cells, _write(y, h.astype(x.dtype), t), h, c
+
+    gates = product(x.swapaxes(0, 1), input_kernel)
+    buffers = gates, jnp.zeros((steps, *c.shape), c.dtype), jnp.zeros((steps, *h.shape), x.dtype)
+    gates, cells, y, h, c = lax.fori_loop(0, steps, step, varying_like((*buffers, h, c), args))
+    return (y.swapaxes(0, 1), h, c), (gates, cells, y)
+
+
+def _backward(args: Args, residuals: Any, cotangent: Any, *, reverse: bool) -> Args:
+    x, real, first_h, first_c, input_kernel, hidden_kernel, _, projection = args
+    gates, cells, y = residuals
+    product = functools.partial(_product, x.dtype, first_c.dtype)
+    steps, dy = x.shape[1], cotangent[0].swapaxes(0, 1).astype(first_c.dtype)
+    back = hidden_kernel.T
+
+    def time(count: Array | int) -> Array:
+        return jnp.clip(count if reverse else steps - 1 - count, 0, steps - 1)
+
+    def step(count: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        gates, dy, current, dh, dc = carry
+        t = time(count)
+        i, f, g, o = jnp.split(current, 4, axis=1)
+        earlier = _read(cells, t)
+        squashed = jnp.tanh(f * earlier + i * g)
+        dh = d_output = dh + _read(dy, t)
+        if projection is not None:
+            dy, d_output = _write(dy, dh, t), product(dh, projection.T)
+        dc = dc + d_output * o * (1 - squashed * squashed)
+        d_gates = [
+            dc * g * i * (1 - i),
+            dc * earlier * f * (1 - f),
+            dc * i * (1 - g * g),
+            d_output * squashed * o * (1 - o),
+        ]
+        d_gates = jnp.concatenate(d_gates, axis=1)
+        gates = _write(gates, d_gates, t)
+        dh = _where_real(real, t, product(d_gates, back), dh)
+        # Reading ahead, after the write, is what lets XLA update the buffer without a copy.
+        return gates, dy, _read(gates, time(count + 1)), dh, dc * f
+
+    def kernel_gradient(inputs: Array, d_outputs: Array) -> Array:
+        rows = inputs.reshape(-1, inputs.shape[2]).T
+        return product(rows, d_outputs.reshape(-1, d_outputs.shape[2]))
+
+    first = varying_like((gates, dy, _read(gates, time(0)), *cotangent[1:]), args, cotangent)
+    d_gates, dy, _, dh, dc = lax.fori_loop(0, steps, step, first)
+    d_projection = None
+    if projection is not None:
+        i, f, g, o = jnp.split(gates, 4, axis=2)
+        d_projection = kernel_gradient(o * jnp.tanh(f * cells + i * g), dy)
+    start = first_h[None].astype(y.dtype)
+    earlier_h = jnp.concatenate([y[1:], start] if reverse else [start, y[:-1]])
+    return (
+        product(d_gates, input_kernel.T).swapaxes(0, 1),
+        None,
+        dh,
+        dc,
+        kernel_gradient(x.swapaxes(0, 1), d_gates),
+        kernel_gradient(earlier_h, d_gates),
+        d_gates.sum((0, 1)),
+        d_projection,
+    )
+
+
+def _product(narrow: Any, wide: Any, a: Array, b: Array) -> Array:
+    return jnp.matmul(a.astype(narrow), b.astype(narrow), preferred_element_type=wide)
+
+
+def _where_real(real: Array | None, t: Array, value: Array, otherwise: Any) -> Array:
+    return value if real is None else jnp.where(_read(real.T, t)[:, None], value, otherwise)
