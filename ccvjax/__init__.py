@@ -1,20 +1,36 @@
 """ccv's model API as a functional model compiler on JAX, Flax and optax."""
 
 from ccvjax import layers, ops
+from ccvjax.compiler.program import Program, compile
 from ccvjax.context import backend, is_training
-from ccvjax.layers import Sequential
+from ccvjax.layers import Dynamic, Model, Sequential
 from ccvjax.layers.base import Layer
 from ccvjax.layers.reporting import add_loss, add_metric
 from ccvjax.layers.symbols import Input
+from ccvjax.training import losses, metrics
+from ccvjax.training.history import History
+from ccvjax.training.loop import TrainingError
+from ccvjax.training.selectors import select
+from ccvjax.training.state import State
 
 __all__ = [
+    "Dynamic",
+    "History",
     "Input",
     "Layer",
+    "Model",
+    "Program",
     "Sequential",
+    "State",
+    "TrainingError",
     "add_loss",
     "add_metric",
     "backend",
+    "compile",
     "is_training",
     "layers",
+    "losses",
+    "metrics",
     "ops",
+    "select",
 ]

@@ -33,7 +33,7 @@ class Context:
     # The devices among which a batch is divided.
     mesh: jax.sharding.Mesh | None = None
     # The paths of the frozen parameters, once a compiler has settled them.
-    frozen: frozenset[tuple[str, ...]] | None = None
+    frozen: frozenset[str] | None = None
     # A fresh object here makes JAX trace jitted functions again, so that they leave their notes.
     retrace: object = None
 
@@ -132,8 +132,10 @@ def taking_notes(fuse: bool = True) -> contextlib.AbstractContextManager[Notes]:
     """Collects the choices made inside, and lets layers fuse.
 
     Only for code under `jit`: a fused layer leaves its producer for XLA to remove.
+    Nested calls add their notes to the outermost's.
     """
-    return _holding(_notes, Notes(fuse))
+    outer = _notes.get()
+    return _holding(_notes, dataclasses.replace(outer, origins={}) if outer else Notes(fuse))
 
 
 def inside_layer(path: tuple[str, ...]) -> contextlib.AbstractContextManager[Any]:

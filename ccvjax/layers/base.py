@@ -46,6 +46,8 @@ class Layer(nn.Module):
     # Whether a `dtype=` on this very layer converts all its floating-point inputs. False where
     # one of them is not data, such as box coordinates, and for containers.
     converts_inputs: ClassVar[bool] = True
+    # False where `forward` calls `checkpointed` on its parts.
+    recomputes_as_a_whole: ClassVar[bool] = True
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         for name in ("check", "forward"):
@@ -73,18 +75,37 @@ class Layer(nn.Module):
     def __call__(self, *inputs: Any, train: bool | None = None, **options: Any) -> Any:
         if symbols_in((inputs, options)) or (self.scope is None and not inputs):
             return Symbol(self, inputs, options if train is None else {**options, "train": train})
-        if self.scope is None:
-            raise TypeError(
-                f"{type(self).__name__} holds no weights, so it cannot be called on arrays. Use "
-                "cx.compile(model, x) or model.init and model.apply, or call it on a cx.Input()."
-            )
+        self.require_bound()
         with self.entered(inputs, train):
             inputs = tuple(_as_input(x) for x in inputs)
-            if self.checkpoint and context.current().recompute is None:
-                return recomputed(self, lambda layer, *xs: layer._run(*xs, **options), *inputs)
-            inside = context.current().recompute is not None and self.checkpoint is not None
-            with context.updated(recompute=self.checkpoint) if inside else contextlib.nullcontext():
-                return context.kept(self._run(*context.kept(inputs), **options))
+            if self.recomputes_as_a_whole:
+                return self.checkpointed(lambda layer, *xs: layer._run(*xs, **options), *inputs)
+            return self._run(*inputs, **options)
+
+    @nn.nowrap
+    def checkpointed(self, function: Callable[..., Any], *inputs: Any) -> Any:
+        """`function(self, *inputs)` under this layer's `checkpoint=`."""
+        recompute = context.current().recompute
+        if recompute is None:
+            return (
+                _recomputed(self, function, inputs) if self.checkpoint else function(self, *inputs)
+            )
+        # JAX cannot switch recomputation off inside a region, but it can be told what to save.
+        with context.updated(recompute=recompute if self.checkpoint is None else self.checkpoint):
+            return context.kept(function(self, *context.kept(inputs)))
+
+    @nn.nowrap
+    def parameter(self, name: str) -> Any:
+        """One of this layer's parameters, to tie into another place. The layer must run first.
+
+        Outside a running model it gives a symbol.
+        """
+        if self.scope is None:
+            return Symbol(self.parameter, (name,), {})
+        if not self.has_variable("params", name):
+            with self.entered(()):
+                raise ValueError(f"It has no parameter {name!r}, or has not run yet.")
+        return self.get_variable("params", name)
 
     @nn.compact
     @_named_call
@@ -120,6 +141,22 @@ class Layer(nn.Module):
             self.require(is_integer and value > 0, field, "a positive integer")
 
     @nn.nowrap
+    def require_finite(self, *fields: str) -> None:
+        for field in fields:
+            value = getattr(self, field)
+            self.require(
+                isinstance(value, numbers.Real) and math.isfinite(value), field, "a number"
+            )
+
+    @nn.nowrap
+    def require_bound(self) -> None:
+        if self.scope is None:
+            raise TypeError(
+                f"{type(self).__name__} holds no weights, so it cannot be called on arrays. Use "
+                "cx.compile(model, x) or model.init and model.apply, or call it on a cx.Input()."
+            )
+
+    @nn.nowrap
     def cast(self, x: Array) -> Array:
         """`x` in the compute type: the inherited one, else its own, with float32 for integers."""
         dtype = context.current().dtype
@@ -152,7 +189,7 @@ class Layer(nn.Module):
         settings = context.current()
         if settings.frozen is None or not self.has_variable("params", parameter):
             return not settings.trainable
-        return (*self.path, parameter) in settings.frozen
+        return "/".join((*self.path, parameter)) in settings.frozen
 
 
 def uniform(bound: float) -> Initializer:
@@ -166,7 +203,7 @@ def fan_in_uniform(fan_in: int) -> Initializer:
     return uniform(math.sqrt(6 / max(fan_in, 1)))
 
 
-def recomputed(module: nn.Module, function: Callable[..., Any], *inputs: Any) -> Any:
+def _recomputed(module: nn.Module, function: Callable[..., Any], inputs: Any) -> Any:
     """`function(module, *inputs)`, keeping only its inputs for the backward pass."""
     leaves, structure = jax.tree.flatten(inputs)
     traced = [isinstance(leaf, jax.Array) for leaf in leaves]

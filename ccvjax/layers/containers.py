@@ -40,6 +40,8 @@ def as_module(layer: Any) -> nn.Module:
         return layer
     if inspect.isclass(layer) and issubclass(layer, nn.Module):
         raise TypeError(f"{layer.__name__} is a class, not a layer. Write {layer.__name__}(...).")
+    if inspect.ismethod(layer) and isinstance(layer.__self__, nn.Module):
+        return Method(layer.__self__, layer.__name__)
     if not callable(layer):
         raise TypeError(f"A layer must be a Linen module or a function, got {layer!r}.")
     return Lambda(layer)
@@ -54,6 +56,17 @@ def call(module: nn.Module, *inputs: Any, **options: Any) -> Any:
         return context.kept(module(*context.kept(inputs), **options))
 
 
+def spread(result: Any, consumer: nn.Module) -> tuple[Any, ...]:
+    """A layer's result as arguments of the next: several arrays are passed one by one."""
+    if type(result) not in (tuple, list):
+        return (result,)
+    if isinstance(consumer, Lambda):
+        code = getattr(consumer.function, "__code__", None)
+        if code and code.co_argcount == 1 and not code.co_flags & inspect.CO_VARARGS:
+            return (result,)
+    return tuple(result)
+
+
 def _mode_options(function: Any, positional: int = 1) -> dict[str, bool]:
     try:
         parameters = list(inspect.signature(function).parameters)[positional:]
@@ -63,18 +76,28 @@ def _mode_options(function: Any, positional: int = 1) -> dict[str, bool]:
         name: context.is_training() == means_training
         for name, means_training in _MODE_ARGUMENTS.items()
         # Flax's own layers refuse a mode that is given both as a field and as an argument.
-        if name in parameters and vars(function).get(name) is None
+        if name in parameters and getattr(function, name, None) is None
     }
 
 
 class Container(Layer, Adopting):
-    """A layer that holds others in a `layers` field."""
+    """A layer that holds others in a `layers` or `block` field."""
 
     converts_inputs: ClassVar[bool] = False
 
 
+class Method(Container):
+    """A method of a layer, such as `embedding.attend`, as a layer that shares its weights."""
+
+    block: nn.Module
+    method: str
+
+    def forward(self, *inputs: Any, **options: Any) -> Any:
+        return getattr(self.block, self.method)(*inputs, **options)
+
+
 class Sequential(Container):
-    """A chain of layers. The first receives all inputs, and each other the result before it."""
+    """A chain of layers. The first receives all inputs; each passes all its results on."""
 
     layers: Sequence[Any]
 
@@ -88,5 +111,5 @@ class Sequential(Container):
         first, *rest = self.layers
         x = call(first, *inputs, **options)
         for layer in rest:
-            x = call(layer, x)
+            x = call(layer, *spread(x, layer))
         return x

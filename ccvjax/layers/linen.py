@@ -1,11 +1,13 @@
 """Everything that reaches into Linen's private parts."""
 
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import flax.linen as nn
+import jax
 from flax.linen import module as linen_module
 
 
@@ -29,8 +31,25 @@ def identity(module: nn.Module) -> int:
     return module._id.id
 
 
+def modules_in(module: nn.Module) -> Iterator[nn.Module]:
+    """`module` and all those that its fields hold, at any depth."""
+    yield module
+    names = [field.name for field in dataclasses.fields(module) if field.name != "parent"]
+    for leaf in jax.tree.leaves([getattr(module, name, None) for name in names]):
+        if isinstance(leaf, nn.Module):
+            yield from modules_in(leaf)
+
+
+def bound_copy(module: nn.Module, parent: nn.Module) -> nn.Module:
+    """A copy of an unbound module as a child of `parent`, with its inner sharing kept."""
+    return module.clone(parent=parent, _deep_clone=True)
+
+
 class Adopting(nn.Module):
-    """A module that names the modules in its `layers` field by class and count, not by position."""
+    """A module that names the children in its `layers` or `block` field by class and count.
+
+    A name given twice is numbered from its second use: `fc`, `fc_1`.
+    """
 
     preserve_adopted_names = True
 
@@ -38,6 +57,8 @@ class Adopting(nn.Module):
     def _register_submodules(self, name: str, val: Any) -> None:
         if name == "layers":
             object.__setattr__(self, name, self._adopt(val))
+        elif name == "block":
+            object.__setattr__(self, name, self._adopt([val])[0])
         else:
             super()._register_submodules(name, val)
 

@@ -1,15 +1,19 @@
 """Losses and metrics reported from inside a model."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from ccvjax import context
 from ccvjax.layers.linen import running_module
 from ccvjax.ops.arrays import as_array, describe, widen
 
 LOSSES = "losses"
 METRICS = "metrics"
+# Keeps a report from colliding with a child or parameter of the same name.
+MARK = "="
 
 
 class Term(NamedTuple):
@@ -19,16 +23,42 @@ class Term(NamedTuple):
     weight: Array
 
     def mean(self) -> Array:
-        return self.total / jnp.where(self.weight == 0, 1, self.weight)
+        return self.total / (self.weight + (self.weight == 0))
 
 
-def as_term(name: str, value: Any) -> Term:
-    """Sums `values` or `(values, weights)`. A value of weight 0 counts for nothing, even NaN."""
+class Weighted(NamedTuple):
+    """Values and how much each counts."""
+
+    values: Array
+    weights: Array
+
+    def mean(self) -> Array:
+        """`Σ weights · values / Σ weights`, or 0 if nothing counts."""
+        return as_term("values", self).mean()
+
+    def __mul__(self, factor: Any) -> "Weighted":
+        return Weighted(self.values * factor, self.weights)
+
+    __rmul__ = __mul__
+
+
+class Summable(NamedTuple):
+    """The origin of values whose weighted sum costs less than they do."""
+
+    weighted_sum: Callable[[Array], Array]
+
+
+def as_term(name: str, value: Any, rows: int = 1) -> Term:
+    """Sums `values` or `(values, weights)`. A value of weight 0 counts for nothing, even NaN.
+
+    A single number is taken for a mean over `rows` examples.
+    """
     if not isinstance(value, tuple):
         values = widen(as_array(value))
-        return Term(values.sum(), jnp.asarray(values.size, values.dtype))
+        value = (values, rows if values.ndim == 0 else 1)
     if len(value) != 2:
         raise ValueError(f'"{name}" must be values or (values, weights), got {describe(value)}.')
+    summable = context.origin_of(value[0], Summable)
     values, weights = (widen(as_array(part)) for part in value)
     fits = weights.ndim == values.ndim and all(
         size in (1, full) for size, full in zip(weights.shape, values.shape, strict=True)
@@ -39,6 +69,8 @@ def as_term(name: str, value: Any) -> Term:
             "need the values' shape, with 1 on any axis that they share."
         )
     weights = jnp.broadcast_to(weights, values.shape)
+    if summable:
+        return Term(summable.weighted_sum(weights), weights.sum())
     return Term((jnp.where(weights == 0, 0, values) * weights).sum(), weights.sum())
 
 
@@ -61,6 +93,7 @@ def _report(collection: str, name: str, value: Any) -> None:
     if module is None:
         raise RuntimeError(f'"{name}" can be reported only from inside a running model.')
     term = as_term(name, value)
+    # A single number stays one: only a compiler knows how many examples it stands for.
+    is_number = not isinstance(value, tuple) and jnp.ndim(as_array(value)) == 0
     if not module.is_initializing():
-        # The mark keeps a report from colliding with a child or parameter of the same name.
-        module.sow(collection, f"={name}", term)
+        module.sow(collection, MARK + name, term.total if is_number else term)

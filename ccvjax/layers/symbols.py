@@ -1,10 +1,13 @@
 """Symbols: the placeholders from which a graph model is built."""
 
+import itertools
 import operator
 from collections.abc import Callable
 from typing import Any
 
 import jax
+
+_ages = itertools.count()
 
 
 class Symbol:
@@ -18,6 +21,7 @@ class Symbol:
         self.inputs = inputs
         self.options = options
         self.dependencies: tuple[Symbol, ...] = ()
+        self.age = next(_ages)
 
     def pipe(self, function: Callable[..., Any], *others: Any, **options: Any) -> "Symbol":
         """Applies any Linen module or function to this symbol and `others`."""
@@ -29,46 +33,50 @@ class Symbol:
         return self
 
     def __getitem__(self, index: Any) -> "Symbol":
-        return Symbol(operator.getitem, (self, index), {})
+        return Operator(operator.getitem, (self, index), {})
 
     def __neg__(self) -> "Symbol":
-        return Symbol(operator.neg, (self,), {})
+        return Operator(operator.neg, (self,), {})
 
     def __add__(self, other: Any) -> "Symbol":
-        return Symbol(operator.add, (self, other), {})
+        return Operator(operator.add, (self, other), {})
 
     def __radd__(self, other: Any) -> "Symbol":
-        return Symbol(operator.add, (other, self), {})
+        return Operator(operator.add, (other, self), {})
 
     def __sub__(self, other: Any) -> "Symbol":
-        return Symbol(operator.sub, (self, other), {})
+        return Operator(operator.sub, (self, other), {})
 
     def __rsub__(self, other: Any) -> "Symbol":
-        return Symbol(operator.sub, (other, self), {})
+        return Operator(operator.sub, (other, self), {})
 
     def __mul__(self, other: Any) -> "Symbol":
-        return Symbol(operator.mul, (self, other), {})
+        return Operator(operator.mul, (self, other), {})
 
     def __rmul__(self, other: Any) -> "Symbol":
-        return Symbol(operator.mul, (other, self), {})
+        return Operator(operator.mul, (other, self), {})
 
     def __truediv__(self, other: Any) -> "Symbol":
-        return Symbol(operator.truediv, (self, other), {})
+        return Operator(operator.truediv, (self, other), {})
 
     def __rtruediv__(self, other: Any) -> "Symbol":
-        return Symbol(operator.truediv, (other, self), {})
+        return Operator(operator.truediv, (other, self), {})
 
     def __matmul__(self, other: Any) -> "Symbol":
-        return Symbol(operator.matmul, (self, other), {})
+        return Operator(operator.matmul, (self, other), {})
 
     def __rmatmul__(self, other: Any) -> "Symbol":
-        return Symbol(operator.matmul, (other, self), {})
+        return Operator(operator.matmul, (other, self), {})
 
     def __iter__(self) -> Any:
         raise TypeError("A symbol cannot be unpacked. Pick each output by index: s[0], s[1].")
 
     def __bool__(self) -> bool:
         raise TypeError("A symbol has no value yet. Branch inside a function given to s.pipe().")
+
+
+class Operator(Symbol):
+    """The result of `+ - * / @ []`, which needs no layer."""
 
 
 class Input(Symbol):

@@ -1,0 +1,87 @@
+"""Training steps of ccvjax and of its peers, each as a function that a `Case` can time.
+
+All use AdamW with the same settings and mean cross-entropy, and return the loss.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import optax
+import torch
+
+import ccvjax as cx
+
+RATE, DECAY = 1e-3, 1e-4
+
+
+def compile_ours(model: Any, x: Any, **options: Any) -> cx.Program:
+    optimizer = optax.adamw(RATE, weight_decay=DECAY)
+    return cx.compile(
+        model, x, loss=cx.losses.softmax_cross_entropy, optimizer=optimizer, donate=True, **options
+    )
+
+
+def our_step(program: cx.Program, state: cx.State, x: Any, y: Any) -> Callable[[], Any]:
+    """Consumes `state`."""
+    x, y = jax.device_put((x, y))
+
+    def run() -> Any:
+        nonlocal state
+        state, metrics = program.step(state, x, y)
+        return metrics["loss"]
+
+    return run
+
+
+def flax_update(model: nn.Module, variables: Any) -> tuple[Any, Any]:
+    """A jitted, donating `update(carry, x, y) -> carry, loss`, and its first carry."""
+    optimizer = optax.adamw(RATE, weight_decay=DECAY)
+    rest = dict(jax.tree.map(jax.numpy.array, variables))
+    params = rest.pop("params")
+
+    def update(carry: Any, x: Any, y: Any) -> tuple[Any, Any]:
+        params, rest, opt_state = carry
+
+        def loss_of(params: Any) -> tuple[Any, Any]:
+            logits, changed = model.apply({"params": params, **rest}, x, mutable=list(rest))
+            return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean(), changed
+
+        (loss, rest), grads = jax.value_and_grad(loss_of, has_aux=True)(params)
+        updates, opt_state = optimizer.update(grads, opt_state, params)
+        return (optax.apply_updates(params, updates), rest, opt_state), loss
+
+    return jax.jit(update, donate_argnums=0), (params, rest, optimizer.init(params))
+
+
+def flax_step(model: nn.Module, variables: Any, x: Any, y: Any) -> Callable[[], Any]:
+    update, carry = flax_update(model, variables)
+    x, y = jax.device_put((x, y))
+
+    def run() -> Any:
+        nonlocal carry
+        carry, loss = update(carry, x, y)
+        return loss
+
+    return run
+
+
+def torch_step(
+    model: torch.nn.Module, x: torch.Tensor, y: torch.Tensor, compiled: bool = False
+) -> Callable[[], Any]:
+    optimizer = torch.optim.AdamW(model.parameters(), RATE, weight_decay=DECAY, fused=True)
+
+    def loss_of(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.cross_entropy(model(x).flatten(0, -2), y.flatten())
+
+    forward = torch.compile(loss_of, dynamic=False) if compiled else loss_of
+
+    def run() -> torch.Tensor:
+        optimizer.zero_grad()
+        loss = forward(x, y)
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return run

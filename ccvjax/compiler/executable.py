@@ -1,0 +1,36 @@
+"""`jit` with the compiler options and placement that a program needs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.extend.core import get_opaque_trace_state
+
+from ccvjax.compiler.options import compiler_options
+from ccvjax.compiler.placement import Placement
+
+with jax.core.eval_context():
+    _OUTSIDE_ANY_TRACE = get_opaque_trace_state()
+
+
+def is_tracing() -> bool:
+    return get_opaque_trace_state() != _OUTSIDE_ANY_TRACE
+
+
+class Executable:
+    def __init__(self, function: Callable[..., Any], placement: Placement, **options: Any) -> None:
+        self._placement = placement
+        self._outermost = jax.jit(function, compiler_options=compiler_options(), **options)
+        # JAX refuses compiler options on a nested call, and only the outermost can donate.
+        options.pop("donate_argnums", None)
+        self._nested = jax.jit(function, **options)
+
+    def __call__(self, *args: Any) -> Any:
+        if is_tracing():
+            return self._nested(*args)
+        with self._placement.entered():
+            return self._outermost(*args)
+
+    def lower(self, *args: Any) -> jax.stages.Lowered:
+        with self._placement.entered():
+            return self._outermost.lower(*args)

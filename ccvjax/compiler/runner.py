@@ -1,0 +1,106 @@
+"""The executables behind `fit` and `evaluate`.
+
+Each runs a stack of batches in one call. A small step costs less than dispatching it and
+allocating its workspace, which a stack pays for once.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ccvjax.compiler.executable import Executable
+from ccvjax.compiler.hosts import InStep
+from ccvjax.compiler.steps import Batch, Steps
+from ccvjax.ops.arrays import describe, is_float
+from ccvjax.training.batches import Chunk, DataSet, Reader
+from ccvjax.training.objective import Terms
+from ccvjax.training.signature import rows_of
+from ccvjax.training.state import State
+
+# About a tenth of a second on a laptop, so that progress and Ctrl-C stay prompt.
+_FLOPS_PER_CALL = 2e10
+_MOST_BATCHES_PER_CALL = 64
+
+
+class Runner:
+    def __init__(self, steps: Steps) -> None:
+        self._steps, self._placement = steps, steps.placement
+        self._train = Executable(self._train_stack, self._placement, donate_argnums=0)
+        self._batches_per_call = functools.cache(self._worth_stacking)
+        self._test = Executable(self._test_stack, self._placement)
+        self._copy = Executable(lambda state: jax.tree.map(jnp.copy, state), self._placement)
+
+    def read(self, data: DataSet, seed: Any) -> Reader:
+        if self._placement.spans_hosts:
+            return InStep(data.read(seed, lambda _: 1))
+        return data.read(seed, self._batches_per_call)
+
+    def copy(self, state: State) -> State:
+        return self._copy(self._placement.put_state(state))
+
+    def train(self, state: State, healthy: Any, chunk: Chunk) -> tuple[State, Any, Any, Terms]:
+        return self._train(state, healthy, *self._put(chunk))
+
+    def test(self, state: State, chunk: Chunk) -> Terms:
+        return self._test(self._placement.put_state(state), *self._put(chunk))
+
+    def fault_in(self, state: State, batch: Batch) -> str | None:
+        # Traced with the batch as constants, the model and the loss can see a bad index.
+        constants = jax.tree.map(jnp.asarray, batch)
+        try:
+            jax.eval_shape(lambda state: self._steps.test(state, constants), state)
+        except ValueError as error:
+            return str(error)
+        for name, part in zip(("inputs", "targets"), batch, strict=True):
+            for x in jax.tree.leaves(part):
+                if is_float(x) and not np.isfinite(x).all():
+                    return f"A batch's {name} {describe(x)} hold NaN or infinity."
+        return None
+
+    def _worth_stacking(self, rows: int) -> int:
+        flops = self._steps.network.survey.rough_flops(
+            rows / max(rows_of(self._steps.network.specs), 1)
+        )
+        return int(np.clip(_FLOPS_PER_CALL // max(flops, 1), 1, _MOST_BATCHES_PER_CALL))
+
+    def _put(self, chunk: Chunk) -> tuple[Any, Any]:
+        return self._placement.put_batch(chunk.batches, axis=1), np.int32(chunk.count)
+
+    def _train_stack(self, state: State, healthy: Any, batches: Any, count: Any) -> Any:
+        def one(carry: Any, batch: Batch) -> tuple[Any, Any]:
+            state, healthy, terms = self._steps.guarded_step(*carry, batch)
+            return (state, healthy), (healthy, terms)
+
+        carry, results = _scan_first(one, (state, healthy), batches, count)
+        return *carry, *results
+
+    def _test_stack(self, state: State, batches: Any, count: Any) -> Terms:
+        def one(state: State, batch: Batch) -> tuple[State, Terms]:
+            return state, self._steps.test(state, batch)
+
+        return _scan_first(one, state, batches, count)[1]
+
+
+def _scan_first(
+    function: Callable[..., Any], carry: Any, stack: Any, count: Any
+) -> tuple[Any, Any]:
+    """`lax.scan` over the first `count` entries of `stack`, where `count` is traced."""
+    room = jax.tree.leaves(stack)[0].shape[0]
+    first = jax.tree.map(lambda x: x[0], stack)
+    if room == 1:
+        carry, result = function(carry, first)
+        return carry, jax.tree.map(lambda x: x[None], result)
+    jitted = jax.jit(function)
+    shapes = jitted.eval_shape(carry, first)[1]
+
+    def body(index: Any, loop: tuple[Any, Any]) -> tuple[Any, Any]:
+        carry, result = jitted(loop[0], jax.tree.map(lambda x: x[index], stack))
+        return carry, jax.tree.map(lambda all_, x: all_.at[index].set(x), loop[1], result)
+
+    results = jax.tree.map(lambda x: jnp.zeros((room, *x.shape), x.dtype), shapes)
+    return lax.fori_loop(0, count, body, (carry, results))

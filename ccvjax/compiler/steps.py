@@ -1,0 +1,163 @@
+"""The pure functions of training and testing, before `jit`."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from ccvjax.compiler.microbatches import over_microbatches
+from ccvjax.compiler.network import Network
+from ccvjax.compiler.placement import Placement
+from ccvjax.layers.reporting import Term
+from ccvjax.ops.arrays import widen
+from ccvjax.training.objective import TOTAL, Objective, Terms
+from ccvjax.training.selectors import only, overlaid
+from ccvjax.training.state import State
+from ccvjax.training.updates import Updater, global_norm
+
+GRAD_NORM = "grad_norm"
+Batch = tuple[tuple[Any, ...], Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Steps:
+    network: Network
+    objective: Objective
+    updater: Updater | None
+    placement: Placement
+    microbatches: int
+    # Changes what a function saves for its backward pass, and nothing else.
+    save_memory: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda function: function
+
+    def init(self, key: Array, given: dict[str, Any]) -> State:
+        variables = {**self.network.init(key), **given}
+        params = variables.pop("params")
+        opt_state = self.updater.init(self.trainable(params)) if self.updater else None
+        key = jax.random.bits(jax.random.fold_in(key, 2), jax.random.PRNGKey(0).shape)
+        state = State(params, variables, opt_state, None, jnp.zeros((), jnp.int32), key)
+        # A weakly typed leaf would change its type in the first step, which would compile again.
+        return self.placement.settled(
+            jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), state)
+        )
+
+    def trainable(self, params: Any) -> Any:
+        return only(params, self.network.trainable)
+
+    def step(self, state: State, batch: Batch) -> tuple[State, dict[str, Array]]:
+        grads, collections, terms = self.gradients(state, batch)
+        metrics = terms.means()
+        return self.updated(advanced(state, collections), grads, value=metrics[TOTAL]), metrics
+
+    def guarded_step(
+        self, state: State, healthy: Array, batch: Batch
+    ) -> tuple[State, Array, Terms]:
+        """A step that changes nothing unless all is finite, here and in every step before."""
+        grads, collections, terms = self.gradients(state, batch)
+        loss = terms.means()[TOTAL]
+
+        def update(state: State) -> State:
+            return self.updated(advanced(state, collections), grads, value=loss)
+
+        # Trying the update first writes nothing, so the real one can still work in place.
+        trial = self.trainable(update(state).params)
+        healthy &= _all_finite((loss, grads, trial, collections.get("batch_stats")))
+        return (
+            self.placement.settled(lax.cond(healthy, update, lambda state: state, state)),
+            healthy,
+            terms,
+        )
+
+    def run(
+        self, params: Any, collections: Any, inputs: Any, key: Any, train: bool, mutable: Any
+    ) -> tuple[Any, dict[str, Any]]:
+        """The outputs and the `mutable` collections."""
+        params = overlaid(lax.stop_gradient(params), self.trainable(params))
+        with self.network.tracing(train):
+            outputs, collections, _ = self.network.run(params, collections, inputs, key, mutable)
+        return outputs, {name: collections[name] for name in mutable}
+
+    def test(self, state: State, batch: Batch) -> Terms:
+        with self.network.tracing(train=False):
+            return self.terms(state.params, state.collections, state.key, batch, ())[1]
+
+    def terms(
+        self, params: Any, collections: Any, key: Array, batch: Batch, mutable: Any
+    ) -> tuple[Any, Terms]:
+        inputs, targets = batch
+        outputs, collections, reported = self.network.run(params, collections, inputs, key, mutable)
+        return collections, self.objective.terms(
+            inputs, outputs, self.placement.divided(targets), reported
+        )
+
+    def gradients(self, state: State, batch: Batch) -> tuple[Any, Any, Terms]:
+        """The float32 gradients of the whole batch's loss, the new collections, and the terms."""
+
+        def forward(
+            trainable: Any, collections: Any, key: Array, batch: Batch
+        ) -> tuple[Any, Terms]:
+            params = overlaid(state.params, trainable)
+            with self.network.tracing(train=True):
+                collections, terms = self.terms(params, collections, key, batch, list(collections))
+            if not terms.losses:
+                raise ValueError("There is no loss to train on. Give compile a loss=.")
+            return collections, terms
+
+        trainable = self.trainable(state.params)
+
+        def differentiate(
+            collections: Any, key: Array, batch: Batch, whole: Terms | None = None
+        ) -> tuple[Any, Any, Terms]:
+            def share_of_loss(trainable: Any) -> tuple[Array, Any]:
+                changed, terms = forward(trainable, collections, key, batch)
+                weights = (whole or terms).losses
+                shares = {
+                    name: Term(x.total, weights[name].weight) for name, x in terms.losses.items()
+                }
+                return Terms(shares, {}).means()[TOTAL], (changed, terms)
+
+            grads, (changed, terms) = jax.grad(self.save_memory(share_of_loss), has_aux=True)(
+                trainable
+            )
+            return self.placement.settled(jax.tree.map(widen, grads)), changed, terms
+
+        if self.microbatches == 1:
+            grads, collections, terms = differentiate(state.collections, state.key, batch)
+        else:
+            grads, collections, terms = over_microbatches(
+                lambda *args: forward(trainable, *args),
+                differentiate,
+                state,
+                batch,
+                self.microbatches,
+            )
+        if self.updater and self.updater.clips:
+            terms = terms._replace(
+                metrics={**terms.metrics, GRAD_NORM: Term(global_norm(grads), jnp.ones(()))}
+            )
+        return grads, collections, terms
+
+    def updated(self, state: State, grads: Any, **extra: Array) -> State:
+        if self.updater is None:
+            raise ValueError("This program cannot train. Give compile an optimizer=.")
+        trainable = self.trainable(state.params)
+        self.updater.check_state(trainable, state.opt_state)
+        trainable, opt_state = self.updater.update(trainable, state.opt_state, grads, **extra)
+        params = overlaid(state.params, trainable)
+        return self.placement.settled(
+            state.replace(params=params, opt_state=opt_state, step=state.step + 1)
+        )
+
+
+def advanced(state: State, collections: Any) -> State:
+    """The state after a pass in training mode."""
+    # Random bits come from the key through a block cipher, so counting is as good as splitting.
+    return state.replace(collections=collections, key=state.key + 1)
+
+
+def _all_finite(tree: Any) -> Array:
+    leaves = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.inexact)]
+    return jnp.stack([jnp.isfinite(x).all() for x in leaves]).all()

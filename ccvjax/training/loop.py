@@ -1,0 +1,267 @@
+"""`fit` and `evaluate`.
+
+Calls to the device return at once, so the loop reads and sends the next batches while earlier ones
+are computed. It looks at results only when they are several calls old.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import inspect
+import itertools
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import numpy as np
+
+from ccvjax.training.batches import Chunk, DataSet, Reader, require_count
+from ccvjax.training.history import VALIDATION, History
+from ccvjax.training.objective import TOTAL, Terms
+from ccvjax.training.state import State
+
+_CALLS_IN_FLIGHT = 4
+
+
+class TrainingError(RuntimeError):
+    """An update was not finite and was not applied. `state` is the last good one."""
+
+    def __init__(self, message: str, step: int, state: State, history: History) -> None:
+        super().__init__(message)
+        self.step, self.state, self.history = step, state, history
+
+
+class Runner(Protocol):
+    """What the loops need from a compiled model."""
+
+    def read(self, data: DataSet, seed: Any) -> Reader:
+        """One pass over `data`, in chunks that are ready for `train` and `test`."""
+
+    def copy(self, state: State) -> State: ...
+
+    def train(self, state: State, healthy: Any, chunk: Chunk) -> tuple[State, Any, Any, Terms]:
+        """Consumes `state`. Gives it anew, `healthy`, and for each batch: applied or not, terms."""
+
+    def test(self, state: State, chunk: Chunk) -> Terms:
+        """The terms of each batch."""
+
+    def fault_in(self, state: State, batch: Any) -> str | None:
+        """What is wrong with a batch that gave NaN, if the data shows it."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    epochs: int | None
+    steps: int | None
+    every: int | None
+
+    def __post_init__(self) -> None:
+        for name, value in dataclasses.asdict(self).items():
+            if value is not None:
+                require_count(name, value)
+
+    def length(self, data: DataSet) -> int | None:
+        batches = data.batch_count()
+        whole = batches * self.epochs if batches and self.epochs else None
+        return min(filter(None, [whole, self.steps]), default=None)
+
+    def chunks(self, runner: Runner, data: DataSet, seed: list[int]) -> Iterator[Chunk | None]:
+        """The chunks of a whole run, with None wherever a report is due."""
+        done = 0
+        for epoch in itertools.islice(itertools.count(), self.epochs):
+            reader, start = runner.read(data, [*seed, epoch]), done
+            while done != self.steps and (chunk := reader.take(self._steps_to_next_stop(done))):
+                yield chunk
+                done += chunk.count
+                if self.every and done % self.every == 0:
+                    yield None
+            if done == start:
+                raise _dry(epoch)
+            if not self.every:
+                yield None
+            if done == self.steps:
+                break
+        yield None
+
+    def _steps_to_next_stop(self, done: int) -> int:
+        to_end = self.steps - done if self.steps else sys.maxsize
+        return min(to_end, self.every - done % self.every) if self.every else to_end
+
+
+def _dry(epoch: int) -> ValueError:
+    if epoch == 0:
+        return ValueError("The data set is empty: it gave no batch. An iterator may be used up.")
+    return ValueError(
+        f"The data is exhausted after epoch {epoch}: an iterator or generator can be read only "
+        "once. Pass something that starts anew each time, such as a list or a loader."
+    )
+
+
+class _Sent(NamedTuple):
+    chunk: Chunk
+    applied: Any
+    terms: Terms
+
+
+class _Run:
+    """The state of a `fit`, and the results that it has yet to look at."""
+
+    def __init__(self, runner: Runner, state: State, bar: Any) -> None:
+        self.runner, self.bar = runner, bar
+        self.state = runner.copy(state)
+        self.history = History()
+        self.step = self.history.first_step = int(state.step)
+        self._healthy: Any = np.True_
+        self._in_flight: collections.deque[_Sent] = collections.deque()
+        self._since_report: Terms | None = None
+
+    def train(self, chunk: Chunk) -> None:
+        # Between a donating call and the assignment of its result there is no valid state.
+        with _interrupts_deferred():
+            self.state, self._healthy, applied, terms = self.runner.train(
+                self.state, self._healthy, chunk
+            )
+            self._in_flight.append(_Sent(chunk, applied, terms))
+            self._collect(_CALLS_IN_FLIGHT)
+
+    def report(self, validate: Callable[[State], dict[str, float]] | None) -> bool:
+        """Closes a period of the history, if it had any steps."""
+        with _interrupts_deferred():
+            self._collect(0)
+        if self._since_report is None:
+            return False
+        values = _floats(self._since_report)
+        if validate:
+            values |= {VALIDATION + name: x for name, x in validate(self.state).items()}
+        self.history.add_report(self.step, values)
+        self._since_report = None
+        self.bar.set_postfix(values)
+        return True
+
+    def finish(self) -> None:
+        with _interrupts_deferred():
+            self._collect(0)
+
+    def _collect(self, leave: int) -> None:
+        while len(self._in_flight) > leave:
+            chunk, *results = self._in_flight.popleft()
+            applied, terms = jax.device_get(results)
+            good = int(applied[: chunk.count].sum())
+            if good:
+                terms = jax.tree.map(lambda x, good=good: x[:good], terms)
+                self.history.add_steps(means := terms.means())
+                self._since_report = _summed(terms, self._since_report)
+                self.step += good
+                self.bar.set_postfix({TOTAL: float(means[TOTAL].mean())}, refresh=False)
+                self.bar.update(good)
+            if good < chunk.count:
+                self._in_flight.clear()
+                raise self._failure(_batch(chunk, good))
+
+    def _failure(self, batch: Any) -> TrainingError:
+        cause = self.runner.fault_in(self.state, batch) or "Try a lower learning rate or clip_norm."
+        message = (
+            f"The loss or update of step {self.step + 1} is not finite, and was not applied. "
+            f"{cause} This error's `state` is the one after step {self.step}."
+        )
+        return TrainingError(message, self.step + 1, self.state, self.history)
+
+
+def fit(
+    runner: Runner,
+    state: State,
+    data: DataSet,
+    schedule: Schedule,
+    validation: DataSet | None,
+    callback: Callable[[State, History], Any] | None,
+    progress: bool | None,
+) -> tuple[State, History]:
+    if inspect.isgenerator(data.iterable) and not schedule.steps and schedule.epochs != 1:
+        raise _dry(1)
+    seed = [*np.asarray(state.key).ravel().tolist(), int(state.step)]
+    validate = (lambda state: evaluate(runner, state, validation)) if validation else None
+    with _progress_bar(schedule.length(data), progress) as bar:
+        run = _Run(runner, state, bar)
+        try:
+            for chunk in schedule.chunks(runner, data, seed):
+                if chunk:
+                    run.train(chunk)
+                elif run.report(validate) and callback:
+                    # The callback may keep what it is given, and the run's own state gets donated.
+                    stop = callback(runner.copy(run.state), run.history)
+                    if isinstance(stop, bool | np.bool_) and stop:
+                        break
+        except KeyboardInterrupt:
+            run.history.interrupted = True
+            run.finish()
+            bar.write(f"Interrupted: fit returns the state after step {run.step}.", sys.stderr)
+        except TrainingError:
+            raise
+        except Exception as error:
+            run.finish()
+            if run.step > run.history.first_step:
+                vars(error).update(state=run.state, history=run.history)
+                error.add_note(f"This error's `state` and `history` reach to step {run.step}.")
+            raise
+    return run.state, run.history
+
+
+def evaluate(runner: Runner, state: State, data: DataSet) -> dict[str, float]:
+    reader = runner.read(data, None)
+    in_flight: collections.deque[tuple[Chunk, Terms]] = collections.deque()
+    total = None
+    while (chunk := reader.take(sys.maxsize)) or in_flight:
+        if chunk:
+            in_flight.append((chunk, runner.test(state, chunk)))
+        while len(in_flight) > (_CALLS_IN_FLIGHT if chunk else 0):
+            total = _summed(_checked(runner, state, *in_flight.popleft()), total)
+    if total is None:
+        raise _dry(0)
+    return _floats(total)
+
+
+def _checked(runner: Runner, state: State, chunk: Chunk, terms: Terms) -> Terms:
+    terms = jax.tree.map(lambda x: x[: chunk.count], jax.device_get(terms))
+    spoilt = np.flatnonzero(np.isnan(sum(terms.means().values())))
+    if spoilt.size and (fault := runner.fault_in(state, _batch(chunk, spoilt[0]))):
+        raise ValueError(fault)
+    return terms
+
+
+def _batch(chunk: Chunk, index: int) -> Any:
+    return jax.tree.map(lambda x: x[index], chunk.batches)
+
+
+def _summed(stacked: Terms, total: Terms | None) -> Terms:
+    terms = jax.tree.map(lambda x: x.sum(0, np.float64), stacked)
+    return terms if total is None else jax.tree.map(np.add, total, terms)
+
+
+def _floats(terms: Terms) -> dict[str, float]:
+    return {name: float(value) for name, value in terms.means().items()}
+
+
+def _progress_bar(total: int | None, progress: bool | None) -> Any:
+    from tqdm.auto import tqdm
+
+    if progress is None:
+        progress = sys.stderr.isatty() or "ipykernel" in sys.modules
+    return tqdm(total=total, unit="step", disable=not progress or jax.process_index() > 0)
+
+
+@contextlib.contextmanager
+def _interrupts_deferred() -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    caught: list[int] = []
+    previous = signal.signal(signal.SIGINT, lambda number, _: caught.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    if caught:
+        signal.raise_signal(signal.SIGINT)

@@ -1,0 +1,134 @@
+"""Losses. Each gives one value per example or element, in at least float32.
+
+Targets are never broadcast. `compile` takes the mean.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from ccvjax import context
+from ccvjax.layers.activations import SigmoidOf, SoftmaxOf
+from ccvjax.layers.reporting import Weighted
+from ccvjax.ops.arrays import as_array, as_float, describe, widen
+from ccvjax.training.labels import class_ids, is_dense, picked
+
+__all__ = [
+    "binary_cross_entropy",
+    "categorical_cross_entropy",
+    "mse",
+    "sigmoid_binary_cross_entropy",
+    "smooth_l1",
+    "softmax_cross_entropy",
+]
+
+
+def softmax_cross_entropy(
+    logits: Float[Array, "*batch classes"],
+    labels: Any,
+    label_smoothing: float = 0.0,
+    ignore_index: int | None = -100,
+) -> Weighted:
+    """`−Σ target · log_softmax(logits)` for class ids `[*batch]` or dense targets.
+
+    A row labelled `ignore_index` has value and weight 0. Smoothing moves that share of each
+    target's mass evenly to all classes.
+    """
+    return _cross_entropy(as_float(logits), labels, label_smoothing, ignore_index, True)
+
+
+def categorical_cross_entropy(
+    probabilities: Float[Array, "*batch classes"],
+    labels: Any,
+    label_smoothing: float = 0.0,
+    ignore_index: int | None = -100,
+) -> Weighted:
+    """As `softmax_cross_entropy`, on probabilities. After a `Softmax` layer it uses the logits."""
+    if softmax := context.origin_of(probabilities, SoftmaxOf):
+        context.note_fusion("Softmax and its cross-entropy are computed from the logits")
+        return softmax_cross_entropy(softmax.logits, labels, label_smoothing, ignore_index)
+    return _cross_entropy(as_float(probabilities), labels, label_smoothing, ignore_index, False)
+
+
+def _cross_entropy(
+    scores: Array, labels: Any, smoothing: float, ignore_index: int | None, are_logits: bool
+) -> Weighted:
+    if not 0 <= smoothing <= 1:
+        raise ValueError(f"label_smoothing must be between 0 and 1, got {smoothing}.")
+    scores, classes = widen(scores), scores.shape[-1]
+    if is_dense(scores, labels):
+        targets = widen(as_float(labels))
+        counted = valid = jnp.ones(scores.shape[:-1], bool)
+    else:
+        ids, valid, counted = class_ids(labels, classes, ignore_index)
+        scores = jnp.where(counted[..., None], scores, 1)
+        targets = jax.nn.one_hot(ids, classes, dtype=scores.dtype)
+    if smoothing:
+        targets = (1 - smoothing) * targets + smoothing / classes * targets.sum(-1, keepdims=True)
+    if are_logits:
+        values = -_product(targets, jax.nn.log_softmax(scores)).sum(-1)
+    else:
+        values = -_times_log(targets, scores).sum(-1)
+    return picked(values, valid, counted)
+
+
+def sigmoid_binary_cross_entropy(logits: Array, targets: Any, pos_weight: float = 1.0) -> Array:
+    """`−pos_weight · t · ln σ(z) − (1 − t) · ln σ(−z)` for each element."""
+    z, t = _pair("sigmoid_binary_cross_entropy", logits, targets)
+    return _product(pos_weight * t, jax.nn.softplus(-z)) + _product(1 - t, jax.nn.softplus(z))
+
+
+def binary_cross_entropy(probabilities: Array, targets: Any, pos_weight: float = 1.0) -> Array:
+    """`−pos_weight · t · ln p − (1 − t) · ln(1 − p)`. After a `Sigmoid` it uses the logits."""
+    if sigmoid := context.origin_of(probabilities, SigmoidOf):
+        context.note_fusion("Sigmoid and its cross-entropy are computed from the logits")
+        return sigmoid_binary_cross_entropy(sigmoid.logits, targets, pos_weight)
+    p, t = _pair("binary_cross_entropy", probabilities, targets)
+    return -_times_log(pos_weight * t, p) - _times_log(1 - t, 1 - p)
+
+
+def mse(predictions: Array, targets: Any, reduce: str | None = None) -> Array:
+    """`(prediction − target)²` for each element, or its "mean" or "sum" over the last axis."""
+    if reduce not in (None, "mean", "sum"):
+        raise ValueError(f'reduce must be None, "mean" or "sum", got {reduce!r}.')
+    squares = jnp.square(jnp.subtract(*_pair("mse", predictions, targets)))
+    return squares if reduce is None else getattr(squares, reduce)(-1)
+
+
+def smooth_l1(predictions: Array, targets: Any, beta: float = 1.0, per_row: bool = False) -> Array:
+    """`d² / (2 · beta)` where `|d| < beta`, else `|d| − beta / 2`, for each difference `d`.
+
+    `per_row=True` is ccv's form: both `|d|` and `d²` are first summed over the last axis.
+    """
+    if not beta >= 0:
+        raise ValueError(f"beta must not be negative, got {beta}.")
+    difference = jnp.subtract(*_pair("smooth_l1", predictions, targets))
+    # Unlike `abs`, this has gradient 0 at 0.
+    size, square = difference * jnp.sign(difference), jnp.square(difference)
+    if per_row:
+        size, square = size.sum(-1), square.sum(-1)
+    return jnp.where(size < beta, square / (2 * beta), size - beta / 2) if beta else size
+
+
+def _pair(name: str, predictions: Any, targets: Any) -> tuple[Array, Array]:
+    if targets is None:
+        raise ValueError(f"{name} needs targets, but none came.")
+    predictions, targets = as_array(predictions), as_array(targets)
+    if predictions.shape != targets.shape:
+        raise ValueError(
+            f"{name} got predictions {describe(predictions)} and targets {describe(targets)}. "
+            f"Targets are never broadcast: reshape them to {list(predictions.shape)}."
+        )
+    return widen(as_float(predictions)), widen(as_float(targets))
+
+
+def _product(mass: Array, logarithm: Array) -> Array:
+    """`mass · logarithm`, where no mass gives 0 even against an infinity."""
+    return mass * jnp.where((mass == 0) & jnp.isinf(logarithm), 0, logarithm)
+
+
+def _times_log(mass: Array, p: Array) -> Array:
+    """`mass · ln p`, where no mass gives 0, and a gradient of 0 to `p`, whatever `p` is."""
+    return mass * jnp.log(jnp.where((mass == 0) & ~(p > 0), 1, p))
