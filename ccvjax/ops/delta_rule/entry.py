@@ -8,10 +8,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ccvjax.ops.arrays import as_float, describe, widen
+from ccvjax.ops.delta_rule.chunked import by_chunk
 from ccvjax.ops.delta_rule.reference import by_token
 from ccvjax.ops.dispatch import Lowering, dispatch
 
 __all__ = ["gated_delta"]
+
+# With fewer tokens, or fewer numbers in a head's state, chunks cost more than they save.
+_LEAST_TOKENS = 8
+_LEAST_STATE = 256
 
 
 def gated_delta(
@@ -41,6 +46,9 @@ def gated_delta(
 
     The arithmetic is in at least float32. The outputs have the type of `v`, and the states that
     of `state`, or float32 without one. ccv has no gradient for this operation.
+
+    All but the shortest sequences run in chunks of 32 tokens, so a NaN also reaches the earlier
+    outputs of its chunk. To pad a sequence, use finite tokens with `beta = 0` and `a = 1`.
     """
     q, k, v, decay, beta = (as_float(x) for x in (q, k, v, decay, beta))
     if q.ndim != 4 or v.ndim != 4:
@@ -54,7 +62,16 @@ def gated_delta(
     def lowered(rule: Callable[..., Any]) -> Callable[..., Any]:
         return functools.partial(_run, rule, log_decay, state_checkpoint_count)
 
+    tokens = q.shape[1] - state_checkpoint_count
+    small = tokens < _LEAST_TOKENS or q.shape[3] * v.shape[3] < _LEAST_STATE
     lowerings = [
+        Lowering(
+            "xla",
+            "chunks",
+            lowered(by_chunk),
+            cannot=None if tokens else "there are no tokens",
+            slower="the sequence or the state is small" if small else None,
+        ),
         Lowering("reference", "one token at a time", lowered(by_token)),
     ]
     args = (q, k, v, decay, beta, state)
@@ -97,13 +114,13 @@ def _run(
     wide = jnp.result_type(jnp.float32, *args)
     q, k, v, decay, beta, state = (x.astype(wide) for x in args)
     q, k = (jnp.repeat(x, v.shape[2] // x.shape[2], axis=2) for x in (q, k))
-    decay = jnp.exp(decay) if log_decay else decay
     tokens = (q, k, v, decay if decay.ndim == 4 else decay[..., None], beta)
 
     split = q.shape[1] - checkpoints
-    y, state = rule(*(x[:, :split] for x in tokens), state)
+    y, state = rule(*(x[:, :split] for x in tokens), state, log_decay=log_decay)
     if checkpoints:
-        rest, later = by_token(*(x[:, split:] for x in tokens), state, every_state=True)
+        last = (x[:, split:] for x in tokens)
+        rest, later = by_token(*last, state, log_decay=log_decay, every_state=True)
         y = jnp.concatenate([y, rest], axis=1)
         state = jnp.concatenate([later[:, ::-1], state[:, None]], axis=1)
         state = state.reshape(len(state), (checkpoints + 1) * v.shape[2], *state.shape[3:])
