@@ -3,6 +3,8 @@
 from ccvjax import layers, ops
 from ccvjax.compiler.program import Program, compile
 from ccvjax.context import backend, is_training
+from ccvjax.io.entry import load, save
+from ccvjax.io.tensors import FileFormatError
 from ccvjax.layers import Dynamic, Model, Sequential
 from ccvjax.layers.base import Layer
 from ccvjax.layers.reporting import add_loss, add_metric
@@ -15,6 +17,7 @@ from ccvjax.training.state import State
 
 __all__ = [
     "Dynamic",
+    "FileFormatError",
     "History",
     "Input",
     "Layer",
@@ -29,8 +32,10 @@ __all__ = [
     "compile",
     "is_training",
     "layers",
+    "load",
     "losses",
     "metrics",
     "ops",
+    "save",
     "select",
 ]

@@ -1,0 +1,110 @@
+"""Tensors that are read only when their turn comes, and what every reader of them needs."""
+
+import contextlib
+import dataclasses
+import math
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import jax
+import numpy as np
+
+# JAX's CPU runtime adopts a buffer with this alignment instead of copying it.
+_ALIGNMENT = 64
+
+
+class FileFormatError(ValueError):
+    """A file is damaged, or is not of a kind that can be read."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Tensor:
+    """What is known of an array before it is read."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    read: Callable[[], np.ndarray]
+    codec: str = "none"
+    # None where it is `nbytes`.
+    stored_bytes: int | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclasses.dataclass(frozen=True)
+class Contents:
+    """An open file."""
+
+    format: str
+    tensors: dict[str, Tensor]
+    metadata: dict[str, str]
+
+
+@contextlib.contextmanager
+def blaming(path: Path, tensor: str | None = None) -> Iterator[None]:
+    """Names the file and the tensor in a `FileFormatError` from inside."""
+    try:
+        yield
+    except FileFormatError as error:
+        if hasattr(error, "path"):
+            raise
+        where = f"{path}" if tensor is None else f'{path}, tensor "{tensor}"'
+        error.args, vars(error)["path"] = (f"{where}: {error}",), path
+        raise
+
+
+def require_version(found: Any, newest: int) -> None:
+    if str(found) not in map(str, range(1, newest + 1)):
+        raise FileFormatError(
+            f"it has format version {found}, and this release reads up to {newest}. Upgrade ccvjax."
+        )
+
+
+def allocate(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def bytes_of(array: np.ndarray) -> np.ndarray:
+    """The elements in row-major order, as a view if they lie that way already."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def fill(array: np.ndarray, file: BinaryIO, offset: int) -> np.ndarray:
+    file.seek(offset)
+    if file.readinto(bytes_of(array)) != array.nbytes:  # type: ignore[attr-defined]
+        raise FileFormatError("the file became shorter while it was being read.")
+    return array
+
+
+def progress_bar(verb: str, tensors: Mapping[str, Tensor], progress: bool | None) -> Any:
+    """A bar over bytes. Unless it is asked for, it shows only to a person, and after a second."""
+    from tqdm.auto import tqdm
+
+    watched = sys.stderr.isatty() or "ipykernel" in sys.modules
+    return tqdm(
+        desc=verb,
+        total=sum(tensor.nbytes for tensor in tensors.values()),
+        unit="B",
+        unit_scale=True,
+        delay=0 if progress else 1,
+        disable=not (watched and jax.process_index() == 0 if progress is None else progress),
+    )
+
+
+def each_array(
+    verb: str, tensors: Mapping[str, Tensor], progress: bool | None, use: Callable[..., Any]
+) -> dict[str, Any]:
+    """`use(name, array)` for each tensor, with one array in memory at a time."""
+    results = {}
+    with progress_bar(verb, tensors, progress) as bar:
+        for name, tensor in tensors.items():
+            results[name] = use(name, tensor.read())
+            bar.update(tensor.nbytes)
+    return results
