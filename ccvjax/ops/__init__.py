@@ -4,6 +4,7 @@ from ccvjax.ops.attend.entry import attention
 from ccvjax.ops.convolution.entry import conv
 from ccvjax.ops.delta_rule.entry import gated_delta
 from ccvjax.ops.hadamard import walsh_hadamard_transform
+from ccvjax.ops.head.entry import linear_cross_entropy
 from ccvjax.ops.lssc import lssc_compress, lssc_decompress
 from ccvjax.ops.normalize.entry import batch_norm, group_norm, layer_norm, rms_norm
 from ccvjax.ops.pooling import avg_pool, max_pool
@@ -28,6 +29,7 @@ __all__ = [
     "group_norm",
     "index_select",
     "layer_norm",
+    "linear_cross_entropy",
     "lssc_compress",
     "lssc_decompress",
     "lstm",

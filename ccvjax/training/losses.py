@@ -11,9 +11,11 @@ from jaxtyping import Array, Float
 
 from ccvjax import context
 from ccvjax.layers.activations import SigmoidOf, SoftmaxOf
-from ccvjax.layers.reporting import Weighted
+from ccvjax.layers.reporting import Summable, Weighted
+from ccvjax.layers.dense import Projection
 from ccvjax.ops.arrays import as_array, as_float, describe, widen
-from ccvjax.training.labels import class_ids, is_dense, picked
+from ccvjax.ops.head.entry import Head, has_many_logits
+from ccvjax.ops.labels import class_ids, is_dense, marked
 
 __all__ = [
     "binary_cross_entropy",
@@ -57,8 +59,12 @@ def _cross_entropy(
 ) -> Weighted:
     if not 0 <= smoothing <= 1:
         raise ValueError(f"label_smoothing must be between 0 and 1, got {smoothing}.")
-    scores, classes = widen(scores), scores.shape[-1]
-    if is_dense(scores, labels):
+    dense, classes = is_dense(scores, labels), scores.shape[-1]
+    head = context.origin_of(scores, Projection) if are_logits and not dense else None
+    if head and has_many_logits(head.x, head.kernel):
+        return _fused_with(head, labels, smoothing, ignore_index)
+    scores = widen(scores)
+    if dense:
         targets = widen(as_float(labels))
         counted = valid = jnp.ones(scores.shape[:-1], bool)
     else:
@@ -71,7 +77,18 @@ def _cross_entropy(
         values = -_product(targets, jax.nn.log_softmax(scores)).sum(-1)
     else:
         values = -_times_log(targets, scores).sum(-1)
-    return picked(values, valid, counted)
+    return Weighted(marked(values, valid, counted), counted.astype(values.dtype))
+
+
+def _fused_with(
+    projection: Projection, labels: Any, smoothing: float, ignore_index: int | None
+) -> Weighted:
+    context.note_fusion("The head and its cross-entropy run as linear_cross_entropy")
+    ids, valid, counted = class_ids(labels, projection.kernel.shape[1], ignore_index)
+    head = Head(*projection, ids, counted, smoothing)
+    values = marked(head.losses(), valid, counted)
+    summable = Summable(lambda w: head.weighted_sum(jnp.where(w == 0, w, marked(w, valid, counted))))
+    return Weighted(context.note_origin(values, summable), counted.astype(values.dtype))
 
 
 def sigmoid_binary_cross_entropy(logits: Array, targets: Any, pos_weight: float = 1.0) -> Array:

@@ -3,11 +3,15 @@
 from typing import Any
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
 from ccvjax.layers.reporting import Weighted
 from ccvjax.ops.arrays import as_array, as_float
-from ccvjax.training.labels import class_ids, is_dense, picked
+from ccvjax import context
+from ccvjax.layers.dense import Projection
+from ccvjax.ops.head.entry import best_classes, has_many_logits
+from ccvjax.ops.labels import class_ids, is_dense, marked
 
 __all__ = ["accuracy"]
 
@@ -26,5 +30,10 @@ def accuracy(
     if dense:
         labels = as_array(labels).argmax(-1)
     ids, valid, counted = class_ids(labels, scores.shape[-1], ignore_index)
-    hits = (scores.argmax(-1) == ids).astype(jnp.float32)
-    return picked(hits, valid & ~jnp.isnan(scores).any(-1), counted)
+    head = context.origin_of(scores, Projection)
+    if head and head.x.ndim > 1 and has_many_logits(head.x, head.kernel):
+        best = best_classes(*lax.stop_gradient(head))
+    else:
+        best = jnp.where(jnp.isnan(scores).any(-1), -1, scores.argmax(-1))
+    hits = marked((best == ids).astype(jnp.float32), valid & (best >= 0), counted)
+    return Weighted(hits, counted.astype(jnp.float32))

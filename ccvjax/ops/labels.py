@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from ccvjax.layers.reporting import Weighted
 from ccvjax.ops.arrays import as_array, checked_indices, describe, is_float
 
 
@@ -44,7 +43,6 @@ def class_ids(
     return ids, valid & whole, jnp.asarray(counted)
 
 
-def picked(values: Array, valid: Array, counted: Array) -> Weighted:
-    """Weighs rows by whether they count, and marks those with a bad label by NaN."""
-    values = values * jnp.where(valid | ~counted, 1, jnp.nan)
-    return Weighted(jnp.where(counted, values, 0), counted.astype(values.dtype))
+def marked(values: Array, valid: Array, counted: Array) -> Array:
+    """`values` with 0 for ignored rows. A bad label gives NaN, in the gradient too."""
+    return jnp.where(counted, values * jnp.where(valid | ~counted, 1, jnp.nan), 0)

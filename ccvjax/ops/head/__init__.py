@@ -1,0 +1,1 @@
+"""An output head and its cross-entropy, without ever holding all the logits."""
