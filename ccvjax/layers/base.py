@@ -14,6 +14,7 @@ from flax.errors import FlaxError
 from jaxtyping import Array
 
 from ccvjax import context
+from ccvjax.layers.arguments import declared_kinds, is_dtype, is_integer
 from ccvjax.layers.symbols import Symbol, symbols_in
 from ccvjax.ops.arrays import as_array, describe, is_float
 
@@ -46,6 +47,8 @@ class Layer(nn.Module):
     # Whether a `dtype=` on this very layer converts all its floating-point inputs. False where
     # one of them is not data, such as box coordinates, and for containers.
     converts_inputs: ClassVar[bool] = True
+    # True where `dtype=` is the type of the result, and so may be an integer type.
+    takes_any_dtype: ClassVar[bool] = False
     # False where `forward` calls `checkpointed` on its parts.
     recomputes_as_a_whole: ClassVar[bool] = True
 
@@ -56,10 +59,14 @@ class Layer(nn.Module):
         super().__init_subclass__(**kwargs)
 
     def __post_init__(self) -> None:
-        for name in ("trainable", "checkpoint"):
-            self.require(getattr(self, name) in (None, True, False), name, "True, False or None")
-        if self.converts_inputs and self.dtype is not None:
-            self.require(jnp.issubdtype(self.dtype, jnp.floating), "dtype", "a floating-point type")
+        # Annotations on a user's own layer may be meant more loosely.
+        is_ours = type(self).__module__.startswith("ccvjax.")
+        for name, test, expected in declared_kinds(type(self) if is_ours else Layer):
+            self.require(test(getattr(self, name)), name, expected)
+        if self.dtype is not None and self.takes_any_dtype:
+            self.require(is_dtype(self.dtype), "dtype", "a numeric type")
+        elif self.dtype is not None:
+            self.require(is_dtype(self.dtype, jnp.floating), "dtype", "a floating-point type")
         self.check()
         super().__post_init__()
 
@@ -137,8 +144,7 @@ class Layer(nn.Module):
     def require_positive(self, *fields: str) -> None:
         for field in fields:
             value = getattr(self, field)
-            is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-            self.require(is_integer and value > 0, field, "a positive integer")
+            self.require(is_integer(value) and value > 0, field, "a positive integer")
 
     @nn.nowrap
     def require_finite(self, *fields: str) -> None:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from ccvjax import context
+from ccvjax.layers.arguments import is_dtype
 from ccvjax.layers.base import Layer, uniform
 from ccvjax.layers.dense import project
 from ccvjax.layers.symbols import Symbol
@@ -30,6 +31,7 @@ class Embedding(Layer):
 
     def check(self) -> None:
         self.require_positive("vocab_size", "features")
+        self.require(is_dtype(self.param_dtype), "param_dtype", "a numeric type")
 
     def forward(self, ids: Int[Array, "*batch"]) -> Float[Array, "*batch features"]:
         rows = take_rows(self._table(), ids, "id")
