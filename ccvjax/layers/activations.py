@@ -5,11 +5,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
-from numpy.lib.array_utils import normalize_axis_tuple
 
 from ccvjax import context
 from ccvjax.layers.base import Layer
 from ccvjax.ops.arrays import as_float, widen
+from ccvjax.ops.normalize.entry import sorted_axes
 from ccvjax.ops.pointwise import gelu, swish
 
 __all__ = ["GELU", "LeakyReLU", "Sigmoid", "Softmax", "Softplus", "Swish", "SwishMul", "Tanh"]
@@ -113,6 +113,6 @@ class Softmax(Layer):
 
     def forward(self, x: Array) -> Array:
         x = as_float(x)
-        axes = normalize_axis_tuple(self.axis, x.ndim)
+        axes = sorted_axes(self.axis, x.ndim)
         y = jax.nn.softmax(widen(x), axes).astype(x.dtype)
         return context.note_origin(y, SoftmaxOf(x)) if axes == (x.ndim - 1,) else y
