@@ -9,7 +9,7 @@ from ccvjax.layers import Dynamic, Model, Sequential
 from ccvjax.layers.base import Layer
 from ccvjax.layers.reporting import add_loss, add_metric
 from ccvjax.layers.symbols import Input
-from ccvjax.training import losses, metrics
+from ccvjax.training import losses, metrics, optimizers
 from ccvjax.training.history import History
 from ccvjax.training.loop import TrainingError
 from ccvjax.training.selectors import select
@@ -36,6 +36,7 @@ __all__ = [
     "losses",
     "metrics",
     "ops",
+    "optimizers",
     "save",
     "select",
 ]
