@@ -1,0 +1,59 @@
+"""The parts of rotary embeddings."""
+
+from typing import ClassVar
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from ccvjax.layers.base import Layer
+from ccvjax.layers.operands import require_broadcast, require_even_width
+from ccvjax.ops.arrays import widen
+
+__all__ = ["Cmul", "RotateHalf"]
+
+
+def complex_product(
+    a: Float[Array, "*#batch width"], b: Float[Array, "*#batch width"], conjugate: bool = False
+) -> Float[Array, "*batch width"]:
+    """The product of adjacent (re, im) pairs, in at least float32."""
+    require_even_width(a)
+    if b.shape[-1:] != a.shape[-1:]:
+        raise ValueError(f"The second input needs a last axis of size {a.shape[-1]}, as the first.")
+    require_broadcast(a.shape, b.shape)
+    (a_re, a_im), (b_re, b_im) = (
+        jnp.unstack(widen(x).reshape(*x.shape[:-1], x.shape[-1] // 2, 2), axis=-1) for x in (a, b)
+    )
+    if conjugate:
+        b_im = -b_im
+    pairs = jnp.stack([a_re * b_re - a_im * b_im, a_re * b_im + a_im * b_re], axis=-1)
+    return pairs.reshape(*pairs.shape[:-2], a.shape[-1])
+
+
+class Cmul(Layer):
+    """The complex product of `a` and `b`, or of `a` and the conjugate of `b`.
+
+    Adjacent pairs of the last axis are (re, im), and the leading axes broadcast. With
+    `b = (cos θ₀, sin θ₀, cos θ₁, …)` this is a rotary embedding. The result has the compute type
+    of `a`, and a float32 `b` keeps its precision.
+    """
+
+    conjugate: bool = False
+
+    converts_inputs: ClassVar[bool] = False
+
+    def forward(
+        self, a: Float[Array, "*#batch width"], b: Float[Array, "*#batch width"]
+    ) -> Float[Array, "*batch width"]:
+        a = self.cast(a)
+        return complex_product(a, b, self.conjugate).astype(a.dtype)
+
+
+class RotateHalf(Layer):
+    """Swaps the two halves of the last axis.
+
+    Nothing is negated, unlike in Hugging Face's `rotate_half`: the sign goes into the sine table.
+    """
+
+    def forward(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
+        require_even_width(x)
+        return jnp.roll(x, x.shape[-1] // 2, axis=-1)
