@@ -1,17 +1,15 @@
 """The checked entry of attention."""
 
-import functools
 import math
 import numbers
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from ccvjax.ops.arrays import as_array, as_float, describe, is_float, widen
-from ccvjax.ops.attend.reference import reference
-from ccvjax.ops.dispatch import Lowering, dispatch
+from ccvjax.ops.attend.lowerings import lowerings
+from ccvjax.ops.dispatch import dispatch
 from ccvjax.tiling.key_ranges import Pattern
 
 __all__ = ["attention"]
@@ -71,18 +69,15 @@ def attention(
     mask = None if mask is None else _checked_mask(mask, scores)
     pattern = _checked_pattern(causal, window, q_offset, segment_ids, scores)
 
+    args = (q, k, v, sinks, bias, mask, pattern)
     per_example = [x is not None and x.shape[0] == batch for x in (bias, mask)]
-    plain = functools.partial(_reference, scale=float(scale))
     return dispatch(
         "attention",
-        [Lowering("reference", "reference", plain)],
-        (q, k, v, sinks, bias, mask, pattern),
+        lowerings(*args, scale=float(scale)),
+        args,
         backend=backend,
         batched=(True, True, True, False, *per_example, True),
     )
-
-
-_reference = jax.jit(reference, static_argnames="scale")
 
 
 def _checked_operands(*operands: Any) -> tuple[Array, Array, Array]:

@@ -19,8 +19,8 @@ def visible_pairs(
         if pattern.window is not None:
             visible &= distance < pattern.window
     if pattern.q_segments is not None:
-        k_segments = pattern.q_segments if pattern.k_segments is None else pattern.k_segments
-        visible &= pattern.q_segments[:, None, :, None] == k_segments[:, None, None, :]
+        q_segments, k_segments = pattern.segments()
+        visible &= q_segments[:, None, :, None] == k_segments[:, None, None, :]
     if mask is not None:
         visible &= mask
     if bias is not None:

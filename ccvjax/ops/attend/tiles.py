@@ -1,0 +1,230 @@
+"""How the XLA lowering cuts attention into tiles, and what each tile may see."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from ccvjax.ops.sharding import varying_like
+from ccvjax.tiling.key_ranges import KeyRanges, Pattern, key_ranges, span
+
+T = TypeVar("T")
+
+# Scores in one tile. On a CPU they stay in cache; an accelerator needs enough work per launch.
+CPU_TILE = 2**19
+ACCELERATOR_TILE = 2**26
+
+
+class Tiling(NamedTuple):
+    """The size of a tile along each axis."""
+
+    examples: int
+    kv_heads: int
+    queries: int
+    keys: int
+    # Whether the matrices are too small for a CPU to share one product among its threads.
+    fused: bool
+
+    def groups(self, k: Array) -> int:
+        return k.shape[0] // self.examples * (k.shape[2] // self.kv_heads)
+
+    def group(self, index: Array, q: Array, k: Array) -> "Group":
+        example, head = jnp.divmod(index, k.shape[2] // self.kv_heads)
+        heads = self.kv_heads * q.shape[2] // k.shape[2]
+        return Group(
+            Run(example * self.examples, self.examples),
+            Run(head * self.kv_heads, self.kv_heads),
+            Run(head * heads, heads),
+        )
+
+
+def choose_tiling(q: Array, k: Array, pattern: Pattern, on_cpu: bool, by_keys: bool) -> Tiling:
+    """A pass takes one block of queries (of keys if `by_keys`) and sweeps over the other axis."""
+    batch, queries, heads, depth = q.shape
+    _, keys, kv_heads, _ = k.shape
+    side, budget = (256, CPU_TILE) if on_cpu else (1024, ACCELERATOR_TILE)
+    # Examples with ranges of their own would make each other sweep further.
+    shared = batch if pattern.q_segments is None or not on_cpu else 1
+    if pattern.window is not None and pattern.window <= 2 * side:
+        block = side // 2
+        sweep = block + pattern.window - 1
+    elif pattern.causal and 1 < queries <= 2 * side:
+        block = sweep = side // 2
+    else:
+        block = sweep = side if shared * heads >= 4 else 2 * side
+    rows, columns = (sweep, block) if by_keys else (block, sweep)
+    rows, columns = _even_size(queries, rows), _even_size(keys, columns)
+
+    # With few queries the keys and values outweigh the scores.
+    wanted = budget / (columns * max(rows * heads // kv_heads, 2 * depth))
+    together = _nearest_divisor(kv_heads, wanted)
+    examples = _nearest_divisor(shared, wanted / together)
+    fused = on_cpu and examples * together > 1 and q.dtype == jnp.float32
+    return Tiling(examples, together, rows, columns, fused)
+
+
+def _even_size(length: int, limit: int) -> int:
+    """The size, in whole vectors, that covers `length` in as few tiles as `limit` does."""
+    size = math.ceil(length / math.ceil(length / limit))
+    return min(length, size + -size % 16)
+
+
+def _nearest_divisor(n: int, wanted: float) -> int:
+    return min((d for d in range(1, n + 1) if n % d == 0), key=lambda d: abs(math.log(d / wanted)))
+
+
+class Run(NamedTuple):
+    """`size` consecutive indices. Those before `fresh` were served by the run before."""
+
+    start: Any
+    size: int
+    fresh: Any = None
+
+    def indices(self) -> Array:
+        return self.start + jnp.arange(self.size, dtype=jnp.int32)
+
+
+def sweep(
+    step: Callable[[Run, T], T], start: Any, stop: Any, size: int, length: int, carry: T
+) -> T:
+    """Folds `step` over runs that cover `[start, stop)`.
+
+    A run that would pass `length` is moved back, so that no array needs padding.
+    """
+
+    def advance(state: tuple[Array, T]) -> tuple[Array, T]:
+        first, carry = state
+        return first + size, step(Run(jnp.minimum(first, length - size), size, first), carry)
+
+    first = varying_like(jnp.asarray(start, jnp.int32), carry)
+    return lax.while_loop(lambda state: state[0] < stop, advance, (first, carry))[1]
+
+
+def cut(x: Array, *runs: Run | None) -> Array:
+    """A window of `x`. An axis is taken whole if it has no run, or if it is broadcast."""
+    return lax.dynamic_slice(x, *_window(x, runs), allow_negative_indices=False)
+
+
+def put(x: Array, value: Array, *runs: Run | None) -> Array:
+    starts, _ = _window(x, runs)
+    return lax.dynamic_update_slice(x, value.astype(x.dtype), starts, allow_negative_indices=False)
+
+
+def add(x: Array, value: Array, *runs: Run | None) -> Array:
+    return put(x, cut(x, *runs) + value, *runs)
+
+
+def _window(x: Array, runs: tuple[Run | None, ...]) -> tuple[list[Array], list[int]]:
+    padded = (*runs, *[None] * (x.ndim - len(runs)))
+    parts = [
+        Run(0, size) if run is None or run.size >= size else run
+        for run, size in zip(padded, x.shape, strict=True)
+    ]
+    return [jnp.asarray(part.start, jnp.int32) for part in parts], [part.size for part in parts]
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """Some examples and heads, whose tiles are computed together as a batch of matrices.
+
+    The query heads that share a key head are stacked along the rows of one matrix.
+    """
+
+    examples: Run
+    kv_heads: Run
+    heads: Run
+
+    @property
+    def size(self) -> int:
+        return self.examples.size * self.kv_heads.size
+
+    def of_queries(self, x: Array, rows: Run) -> Array:
+        """`[batch, query, head, depth]` to `[matrix, row, depth]`."""
+        x = cut(x, self.examples, rows, self.heads).swapaxes(1, 2)
+        return x.reshape(self.size, -1, x.shape[3])
+
+    def of_keys(self, x: Array, columns: Run) -> Array:
+        x = cut(x, self.examples, columns, self.kv_heads).swapaxes(1, 2)
+        return x.reshape(self.size, *x.shape[2:])
+
+    def per_query(self, x: Array, rows: Run) -> Array:
+        """`[batch, head, query]` to `[matrix, 1, row]`."""
+        return cut(x, self.examples, self.heads, rows).reshape(self.size, 1, -1)
+
+    def by_head(self, x: Array, length: int) -> Array:
+        """`[matrix, row, depth]` to `[example, head, length, depth]`."""
+        return x.reshape(self.examples.size, -1, length, x.shape[2])
+
+
+@dataclasses.dataclass(frozen=True)
+class Visibility:
+    """Everything that hides a key from a query, or shifts its score."""
+
+    ranges: KeyRanges
+    segments: tuple[Array, ...]
+    mask: Array | None
+    bias: Array | None
+    # Whether a query may see nothing, or a key be seen by nothing. Those may hold NaN.
+    has_padding: bool
+
+    @classmethod
+    def of(
+        cls, pattern: Pattern, mask: Array | None, bias: Array | None, queries: int, keys: int
+    ) -> "Visibility":
+        has_padding = mask is not None or bias is not None or not pattern.pairs_up(queries, keys)
+        return cls(key_ranges(pattern, queries, keys), pattern.segments(), mask, bias, has_padding)
+
+    def key_span(self, group: Group, rows: Run, keys: int) -> tuple[Array, Array]:
+        """The keys that some of these queries may see."""
+        start, stop = (cut(x, group.examples, rows) for x in self.ranges[:2])
+        index = jnp.arange(keys)
+        needed = (index >= start.min()) & (index < stop.max())
+        return span(needed & self._unmasked(group, rows, None).any((0, 1, 2)))
+
+    def query_span(self, group: Group, columns: Run) -> tuple[Array, Array]:
+        """The queries that may see some of these keys."""
+        start, stop = (cut(x, group.examples) for x in self.ranges[:2])
+        needed = ((start < columns.start + columns.size) & (stop > columns.fresh)).any(0)
+        return span(needed & self._unmasked(group, None, columns).any((0, 1, 3)))
+
+    def addend(
+        self, group: Group, rows: Run, columns: Run, dtype: Any
+    ) -> Float[Array, "#matrix row column"]:
+        """What to add to a tile's scores: −∞ where hidden, else the bias."""
+        start, stop = (cut(x, group.examples, rows)[:, None, :, None] for x in self.ranges[:2])
+        if rows.fresh is not None:
+            stop = jnp.where(rows.indices()[:, None] >= rows.fresh, stop, 0)
+        index = columns.indices()
+        visible = (index >= jnp.maximum(start, columns.fresh)) & (index < stop)
+        if self.segments:
+            q_ids, k_ids = (
+                cut(ids, group.examples, run)
+                for ids, run in zip(self.segments, (rows, columns), strict=True)
+            )
+            visible &= q_ids[:, None, :, None] == k_ids[:, None, None, :]
+        where = (group.examples, group.heads, rows, columns)
+        if self.mask is not None:
+            visible &= cut(self.mask, *where)
+        bias = 0 if self.bias is None else cut(self.bias, *where)
+        addend = jnp.where(visible, bias, -jnp.inf).astype(dtype)
+
+        examples, heads = group.examples.size, group.heads.size
+        if addend.shape[:2] == (1, 1):
+            examples, heads = 1, heads // group.kv_heads.size
+        addend = jnp.broadcast_to(addend, (examples, heads, rows.size, columns.size))
+        return addend.reshape(-1, rows.size * group.heads.size // group.kv_heads.size, columns.size)
+
+    def _unmasked(
+        self, group: Group, rows: Run | None, columns: Run | None
+    ) -> Bool[Array, "#example #head #row #column"]:
+        where = (group.examples, group.heads, rows, columns)
+        # Joining the two could broadcast them to more than either holds.
+        if self.mask is not None:
+            return cut(self.mask, *where)
+        if self.bias is not None:
+            return cut(self.bias, *where) != -jnp.inf
+        return jnp.ones((1, 1, 1, 1), bool)
