@@ -28,7 +28,7 @@ three, the default of None inherits from the enclosing layer.
 | `checkpoint` | True recomputes its activations in the backward pass |
 """
 # Those of every layer, and the two that `Model` fills in itself.
-UNLISTED_KEYWORDS = ("parent", "name", "dtype", "trainable", "checkpoint", "layers", "graph")
+UNLISTED_KEYWORDS = ("dtype", "trainable", "checkpoint", "layers", "graph")
 
 
 class Shown(str):
@@ -41,9 +41,8 @@ def signature(function: Any, hidden: tuple[str, ...] = ()) -> str:
     parameters = []
     for parameter in inspect.signature(function).parameters.values():
         default = parameter.default
-        if parameter.name == "self" or (
-            parameter.name in hidden and parameter.kind is parameter.KEYWORD_ONLY
-        ):
+        is_hidden = parameter.name in hidden and parameter.kind is parameter.KEYWORD_ONLY
+        if is_hidden or parameter.name in ("self", "parent", "name"):
             continue
         if isinstance(default, str):
             default = Shown(f'"{default}"')

@@ -39,3 +39,14 @@ def test_hyperparameters_can_be_injected():
 def test_nesterov_refuses_dampening():
     with pytest.raises(ValueError, match=r"needs dampening=0, got 0\.1"):
         optimizers.sgd(1.0, 0.9, dampening=0.1, nesterov=True)
+
+
+def test_without_dampening_or_nesterov_decay_it_is_optax():
+    decayed = optax.chain(optax.add_decayed_weights(0.5), optax.sgd(0.25, 0.5))
+    pairs = [
+        (optimizers.sgd(0.25, 0.5, weight_decay=0.5), decayed),
+        (optimizers.sgd(0.25, 0.5, nesterov=True), optax.sgd(0.25, 0.5, nesterov=True)),
+    ]
+
+    for ours, theirs in pairs:
+        assert weights_after_two_steps(ours) == weights_after_two_steps(theirs)
