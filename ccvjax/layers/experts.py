@@ -1,5 +1,7 @@
 """Layers with one kernel for each expert."""
 
+import math
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -151,7 +153,7 @@ class MixtureOfExperts(Layer):
             y = run_experts(tokens, chosen, weights, *kernels, self.clamp)
             return y, probabilities, chosen
 
-        tokens = lax.collapse(x[None], 0, -1)
+        tokens = x.reshape(math.prod(x.shape[:-1]), width)
         y, probabilities, chosen = per_device(route, (True, True, False, False))(
             tokens, mask, router, kernels
         )

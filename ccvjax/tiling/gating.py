@@ -18,3 +18,11 @@ def swiglu(
         gate = jnp.minimum(gate, clamp)
         up = jnp.maximum(jnp.minimum(up, clamp), -clamp)
     return (weights * up * gate * lax.logistic(gate)).astype(dtype)
+
+
+def finish(products: list[Array], weights: Array | None, clamp: float | None) -> list[Array]:
+    """What a kernel can store of its products: with `weights`, their SwiGLU comes first."""
+    if weights is None:
+        return products
+    gate, up = products
+    return [swiglu(gate, up, weights, clamp), gate, up]

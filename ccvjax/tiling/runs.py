@@ -30,13 +30,16 @@ class Runs(NamedTuple):
         begin = jnp.pad(end[:-1], (1, 0))
         return cls(begin, end, jnp.append(experts, NO_EXPERT))
 
-    def within(self, first: Int[Array, ""], rows: int) -> "Runs":
+    def within(self, first: Int[Array, ""] | int, rows: int) -> "Runs":
         """The runs as seen by a device that holds `rows` rows from `first` on."""
         end = jnp.clip(self.end - first, 0, rows).at[-1].set(rows)
         return Runs(jnp.clip(self.begin - first, 0, rows), end, self.expert)
 
     def row_experts(self, rows: int) -> Int[Array, " rows"]:
         return self.expert[owners(self.end, rows)]
+
+
+NO_GRADIENT = Runs(None, None, None)  # type: ignore[arg-type]
 
 
 def owners(ends: Int[Array, " parts"], size: int) -> Int[Array, " size"]:
@@ -72,3 +75,14 @@ def row_tiles(runs: Runs, rows: int, size: int, align: int = 1) -> RowTiles:
     in_use = jnp.arange(most) < ends[-1]
     begin = jnp.where(in_use, jnp.maximum(start, runs.begin[run]), end)
     return RowTiles(begin, end, runs.expert[run], ends[-1])
+
+
+def tiles_by_expert(
+    runs: Runs, rows: int, experts: int, size: int, align: int
+) -> tuple[RowTiles, Int[Array, " experts+1"]]:
+    """`row_tiles` in order of expert, and bounds: expert e has `bounds[e]` to `bounds[e + 1]`."""
+    key = jnp.where(runs.expert < 0, experts, runs.expert)
+    key, begin, end = lax.sort((key, runs.begin, runs.end))
+    tiles = row_tiles(Runs(begin, end, key), rows, size, align)
+    earlier = tiles.expert < jnp.arange(experts + 1)[:, None]
+    return tiles, earlier.sum(1, dtype=key.dtype)

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from ccvjax.ops.arrays import as_float, as_host_array, checked_indices, describe, widen
 from ccvjax.ops.dispatch import Lowering, dispatch
+from ccvjax.ops.segmented import kernels as pallas
 from ccvjax.ops.segmented import reference, tiled
 from ccvjax.tiling.runs import BAD_EXPERT, NO_EXPERT, Runs
 
@@ -60,7 +61,7 @@ def segmented_matmul(
         added = biases.at[experts].get(mode="fill", fill_value=0, wrap_negative_indices=False)
         return (y + added).astype(dtype)
 
-    lowerings = _lowerings(lambda module: module.matmul)
+    lowerings = _lowerings(x, kernels, lambda module: module.matmul)
     return _dispatch_rows(
         "segmented_matmul", lowerings, run, (x,), (kernels, biases), runs, indices, backend
     )
@@ -108,7 +109,9 @@ def segmented_swiglu(
         served = runs.row_experts(len(x))[:, None] >= 0
         return swiglu(x, *kernels, jnp.where(served, weights, 0), runs)
 
-    lowerings = _lowerings(lambda module: functools.partial(module.swiglu, clamp=clamp))
+    lowerings = _lowerings(
+        x, kernels[0], lambda module: functools.partial(module.swiglu, clamp=clamp)
+    )
     return _dispatch_rows(
         "segmented_swiglu", lowerings, run, (x, weights), kernels, runs, indices, backend
     )
@@ -176,8 +179,16 @@ def _checked_runs(counts: Any, indices: Any, rows: int, experts: int) -> Runs:
     return Runs.of(counts, jnp.where(valid, safe, BAD_EXPERT), rows)
 
 
-def _lowerings(product: Callable[[Any], Callable[..., Array]]) -> list[Lowering]:
+def _lowerings(
+    x: Array, kernels: Array, product: Callable[[Any], Callable[..., Array]]
+) -> list[Lowering]:
     return [
+        *(
+            Lowering(
+                "pallas", name, product(pallas), platform, pallas.obstacle(platform, x, kernels)
+            )
+            for name, platform in [("Hopper kernel", "cuda"), ("TPU kernel", "tpu")]
+        ),
         Lowering("xla", "row tiles", product(tiled)),
         Lowering("reference", "one masked product per expert", product(reference)),
     ]

@@ -19,12 +19,11 @@ from ccvjax.ops.derivatives import with_gradient
 from ccvjax.ops.segmented import reference
 from ccvjax.ops.sharding import varying_like
 from ccvjax.tiling import gating
-from ccvjax.tiling.runs import Runs, row_tiles
+from ccvjax.tiling.runs import NO_GRADIENT, Runs, row_tiles
 
 T = TypeVar("T")
 Sizes = tuple[int, ...]
 
-_NO_GRADIENT = Runs(None, None, None)  # type: ignore[arg-type]
 _slice = functools.partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
 _update = functools.partial(lax.dynamic_update_slice_in_dim, axis=0, allow_negative_indices=False)
 
@@ -45,7 +44,7 @@ def matmul(x: Array, kernels: Array, runs: Runs) -> Array:
         def step(tile: _Tile, totals: list[Array]) -> list[Array]:
             return _add_gradients(tile, totals, x, [kernels], [tile.window(g)])
 
-        return *_over_tiles(runs, sizes, step, _zero_gradients(x, [kernels])), _NO_GRADIENT
+        return *_over_tiles(runs, sizes, step, _zero_gradients(x, [kernels])), NO_GRADIENT
 
     return with_gradient(reference.matmul, forward, backward)(x, kernels, runs)
 
@@ -85,7 +84,7 @@ def swiglu(
             ]
 
         zeros = [*_zero_gradients(x, kernels), jnp.zeros_like(weights)]
-        return *_over_tiles(runs, sizes, step, zeros), _NO_GRADIENT
+        return *_over_tiles(runs, sizes, step, zeros), NO_GRADIENT
 
     return with_gradient(
         functools.partial(reference.swiglu, clamp=clamp),

@@ -1,0 +1,113 @@
+"""The Pallas lowering: both operations and their gradients from a device's two kernels."""
+
+import functools
+import importlib
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from ccvjax import context
+from ccvjax.ops.derivatives import with_gradient
+from ccvjax.ops.segmented import reference
+from ccvjax.pallas.requirements import gpu_obstacle, tpu_obstacle
+from ccvjax.tiling import gating
+from ccvjax.tiling.runs import NO_GRADIENT, Runs
+
+_MODULES = {"cuda": "gpu", "tpu": "tpu"}
+_TYPES = {"cuda": ("bfloat16", "float16"), "tpu": ("bfloat16", "float32")}
+
+
+def obstacle(platform: str, x: Array, kernels: Array) -> str | None:
+    """Why this platform's kernels cannot serve these operands, or None."""
+    if x.dtype.name not in _TYPES[platform]:
+        return f"it needs {' or '.join(_TYPES[platform])}, got {x.dtype}"
+    if not (x.size and kernels.size):
+        return "an operand is empty"
+    # The TPU kernels choose blocks that fit the VMEM budget.
+    return gpu_obstacle() if platform == "cuda" else tpu_obstacle()
+
+
+def matmul(x: Array, kernels: Array, runs: Runs) -> Array:
+    device, interpret = _device()
+
+    def forward(x: Array, kernels: Array, runs: Runs) -> tuple[Array, None]:
+        return device.multiply([(x, [kernels])], runs, interpret=interpret)[0], None
+
+    def backward(args: tuple[Any, ...], _: None, g: Array) -> tuple[Any, ...]:
+        x, kernels, runs = args
+        return *_gradients(device, interpret, x, [kernels], [g], runs), NO_GRADIENT
+
+    padded = _pad(device, x, [kernels], [], runs)
+    y = with_gradient(reference.matmul, forward, backward)(*padded)
+    return y[: len(x), : kernels.shape[2]]
+
+
+def swiglu(
+    x: Array,
+    gate_kernels: Array,
+    up_kernels: Array,
+    weights: Array,
+    runs: Runs,
+    clamp: float | None,
+) -> Array:
+    device, interpret = _device()
+
+    def forward(*args: Any, outputs: int = 3) -> tuple[Array, list[Array]]:
+        x, *kernels, weights, runs = args
+        y, *products = device.multiply(
+            [(x, kernels)], runs, weights=weights, clamp=clamp, outputs=outputs, interpret=interpret
+        )
+        return y, products
+
+    def backward(args: tuple[Any, ...], products: list[Array], g: Array) -> tuple[Any, ...]:
+        x, *kernels, weights, runs = args
+        activate = functools.partial(gating.swiglu, clamp=clamp)
+        *gs, to_weights = jax.vjp(activate, *products, weights)[1](g)
+        return *_gradients(device, interpret, x, kernels, gs, runs), to_weights, NO_GRADIENT
+
+    y = with_gradient(
+        functools.partial(reference.swiglu, clamp=clamp),
+        forward,
+        backward,
+        lambda *args: forward(*args, outputs=1)[0],
+    )(*_pad(device, x, [gate_kernels, up_kernels], [weights], runs))
+    return y[: len(x), : gate_kernels.shape[2]]
+
+
+def _device() -> tuple[ModuleType, bool]:
+    # Imported late, because older versions of JAX lack parts of Pallas that the kernels use.
+    name = f"ccvjax.pallas.segmented.{_MODULES[context.platform()]}"
+    return importlib.import_module(name), context.current().interpret
+
+
+def _pad(
+    device: ModuleType, x: Array, kernels: list[Array], weights: list[Array], runs: Runs
+) -> tuple[Any, ...]:
+    """The arguments, filled with zeros up to the sizes that the device's tiles need."""
+
+    def pad(array: Array, *multiples: int) -> Array:
+        widths = [(0, -size % step) for size, step in zip(array.shape, multiples, strict=True)]
+        return jnp.pad(array, widths) if any(after for _, after in widths) else array
+
+    rows, width = device.ROW_MULTIPLE, device.WIDTH_MULTIPLE
+    x = pad(x, rows, width)
+    return (
+        x,
+        *(pad(kernel, 1, width, width) for kernel in kernels),
+        *(pad(column, rows, 1) for column in weights),
+        runs.within(0, len(x)),
+    )
+
+
+def _gradients(
+    device: ModuleType, interpret: bool, x: Array, kernels: list[Array], gs: list[Array], runs: Runs
+) -> list[Array]:
+    """The gradients of `x` and of each kernel, from `gs`, those of their products."""
+    terms = [(g, [kernel]) for g, kernel in zip(gs, kernels, strict=True)]
+    return [
+        *device.multiply(terms, runs, transposed=True, interpret=interpret),
+        *(device.kernel_gradient(x, g, runs, len(kernels[0]), interpret=interpret) for g in gs),
+    ]

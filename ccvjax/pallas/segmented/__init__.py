@@ -1,0 +1,9 @@
+"""Kernels for the segmented operations. Each device has the same two functions.
+
+`multiply(terms, runs, ...)` takes terms `(x, kernels)`. Its i-th product is the sum over the terms
+of `x @ kernels[i][e]`, or of `x @ kernels[i][e].T` if `transposed`. Given `weights`, the two
+products are a gate and an up projection, and it returns the first `outputs` of
+`(swiglu, gate, up)`.
+
+`kernel_gradient(x, g, runs, experts)` gives `x.T @ g` over the rows of each expert.
+"""
