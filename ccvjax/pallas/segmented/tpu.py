@@ -104,9 +104,7 @@ def multiply(
             out_specs=[by_rows(width, lambda j, k: j)] * outputs,
             scratch_shapes=[pltpu.VMEM((height, width), jnp.float32)] * len(kernels),
         ),
-        compiler_params=pltpu.CompilerParams(
-            dimension_semantics=("parallel", "arbitrary", "arbitrary")
-        ),
+        compiler_params=_parallel_axes(1, interpret),
     )(*tiles[:3], tuple((x, tuple(kernels)) for x, kernels in terms), weights)
 
 
@@ -173,10 +171,14 @@ def kernel_gradient(
             out_specs=pl.BlockSpec((None, down, across), lambda i, j, v, _, __, e: (e[v], i, j)),
             scratch_shapes=[pltpu.VMEM((down, across), jnp.float32)],
         ),
-        compiler_params=pltpu.CompilerParams(
-            dimension_semantics=("parallel", "parallel", "arbitrary")
-        ),
+        compiler_params=_parallel_axes(2, interpret),
     )(begin, end, expert, x, g)
+
+
+def _parallel_axes(count: int, interpret: bool) -> pltpu.CompilerParams:
+    """Lets two cores share the leading axes of a grid. The interpreter cannot under `vmap`."""
+    semantics = (pltpu.PARALLEL,) * count + (pltpu.ARBITRARY,) * (3 - count)
+    return pltpu.CompilerParams(dimension_semantics=None if interpret else semantics)
 
 
 def _block_height(rows: int, runs: Runs) -> int:
