@@ -5,7 +5,7 @@ from typing import ClassVar
 from jaxtyping import Array, Int
 
 from ccvjax.layers.base import Layer
-from ccvjax.ops.rows import index_select, scatter_add
+from ccvjax.ops.gather import index_select, scatter_add
 from ccvjax.ops.top_k import partition
 
 __all__ = ["IndexSelect", "Partition", "ScatterAdd"]

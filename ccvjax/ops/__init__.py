@@ -3,6 +3,7 @@
 from ccvjax.ops.attend.entry import attention
 from ccvjax.ops.convolution.entry import conv
 from ccvjax.ops.delta_rule.entry import gated_delta
+from ccvjax.ops.gather import index_select, scatter_add
 from ccvjax.ops.hadamard import walsh_hadamard_transform
 from ccvjax.ops.head.entry import linear_cross_entropy
 from ccvjax.ops.lssc import lssc_compress, lssc_decompress
@@ -11,7 +12,6 @@ from ccvjax.ops.pooling import avg_pool, max_pool
 from ccvjax.ops.recurrence.entry import LSTMState, LSTMWeights, lstm
 from ccvjax.ops.regions.entry import roi_align
 from ccvjax.ops.resample import upsample
-from ccvjax.ops.rows import index_select, scatter_add
 from ccvjax.ops.segmented.entry import segmented_matmul, segmented_swiglu
 from ccvjax.ops.suppression import nms
 from ccvjax.ops.top_k import partition

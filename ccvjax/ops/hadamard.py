@@ -1,14 +1,21 @@
 """The Walsh–Hadamard transform."""
 
 import functools
+import numbers
 
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jaxtyping import Array, Float
 
 from ccvjax.ops.arrays import as_float, describe, widen
-from ccvjax.ops.dispatch import Lowering, dispatch
+from ccvjax.ops.derivatives import with_gradient
+from ccvjax.ops.dispatch import Lowering, dispatch, unless_cpu
 
 __all__ = ["walsh_hadamard_transform"]
+
+# The largest matrix whose product takes no longer than reading and writing the rows.
+_LAST_FACTOR = 32
 
 
 def walsh_hadamard_transform(
@@ -24,8 +31,20 @@ def walsh_hadamard_transform(
             "walsh_hadamard_transform needs a last axis whose size is a power of 2, "
             f"got {describe(x)}. Pad it with zeros."
         )
-    lowerings = [Lowering("reference", "butterfly", functools.partial(_butterfly, scale=scale))]
-    return dispatch("walsh_hadamard_transform", lowerings, (x,), backend=backend)
+    if not isinstance(scale, numbers.Real):
+        return (widen(walsh_hadamard_transform(x, backend=backend)) * scale).astype(x.dtype)
+    butterfly, factored = (
+        functools.partial(f, scale=float(scale)) for f in (_butterfly, _factored)
+    )
+    # H is symmetric, so the backward pass is the same transform.
+    tuned = with_gradient(butterfly, lambda x: (factored(x), None), lambda _, __, g: (factored(g),))
+    lowerings = [
+        Lowering("xla", "Kronecker factors", tuned, slower=unless_cpu()),
+        Lowering("reference", "butterfly", butterfly),
+    ]
+    return dispatch(
+        "walsh_hadamard_transform", lowerings, (x,), backend=backend, batched=(x.ndim > 1,)
+    )
 
 
 def _butterfly(x: Array, scale: float) -> Array:
@@ -34,3 +53,27 @@ def _butterfly(x: Array, scale: float) -> Array:
         even, odd = y[..., ::2], y[..., 1::2]
         y = jnp.concatenate([even + odd, even - odd], axis=-1)
     return (y * scale).astype(x.dtype)
+
+
+def _factored(x: Array, scale: float) -> Array:
+    """Uses `H(ab) = H(a) ⊗ H(b)`: a few passes, each with a small H on some bits of the index."""
+    y, rest = widen(x), x.shape[-1]
+    matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+    while rest > 8 * _LAST_FACTOR:
+        factor = min(16, rest // (4 * _LAST_FACTOR))
+        rest //= factor
+        y = y.reshape(x.size // (factor * rest), factor, rest)
+        y = matmul(jnp.broadcast_to(_matrix(factor, y), (len(y), factor, factor)), y)
+    if rest > 2 * _LAST_FACTOR:
+        # With rows this short, a batched product is slower than adding them up.
+        factor, rest = rest // _LAST_FACTOR, _LAST_FACTOR
+        parts = jnp.split(y.reshape(-1, factor, rest), factor, axis=1)
+        y = sum(
+            part * signs[:, None] for part, signs in zip(parts, _matrix(factor, y), strict=True)
+        )
+    return matmul(y.reshape(-1, rest), _matrix(rest, y) * scale).reshape(x.shape).astype(x.dtype)
+
+
+def _matrix(n: int, like: Array) -> np.ndarray:
+    i, j = np.ogrid[:n, :n]
+    return np.where(np.bitwise_count(i & j) % 2, -1, 1).astype(like.dtype)

@@ -1,18 +1,27 @@
 """Enlarges images."""
 
-import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
-from ccvjax.ops.arrays import as_array, as_float, describe, widen
-from ccvjax.ops.dispatch import Lowering, dispatch
+from ccvjax.ops.arrays import as_array, as_float, describe, is_float, widen
+from ccvjax.ops.derivatives import Args, with_gradient
+from ccvjax.ops.dispatch import Lowering, dispatch, unless_cpu
 
 __all__ = ["upsample"]
 
 METHODS = ("nearest", "bilinear")
+
+
+class Taps(NamedTuple):
+    """Along one axis, output i is the sum of `weights[i]` times the inputs at `sources[i]`."""
+
+    sources: Int[np.ndarray, "outputs taps"]
+    weights: Float[np.ndarray, "outputs taps"]
 
 
 def upsample(
@@ -38,28 +47,61 @@ def upsample(
             f"upsample to {list(size)} needs [batch, *spatial, channels] with {len(size)} spatial "
             f"axes that are neither empty nor larger than that, got {describe(x)}."
         )
-    positions = [_positions(n, m, align_corners) for n, m in zip(spatial, size, strict=True)]
+    axes = [_taps(n, m, method, align_corners) for n, m in zip(spatial, size, strict=True)]
+    if not is_float(x):
+        for axis, taps in enumerate(axes, 1):
+            x = x.take(taps.sources[:, 0], axis, mode="clip")
+        return x
+
+    def forward(x: Array) -> Array:
+        # The longer rows of the earlier axes are the cheaper to gather, so they get the large side.
+        return _resampled(x, reversed(list(enumerate(axes, 1))))
+
+    def backward(args: Args, _: None, g: Array) -> Args:
+        return (_resampled(g, enumerate(map(_transposed, axes, spatial), 1)),)
+
+    tuned = with_gradient(forward, lambda x: (forward(x), None), backward)
     lowerings = [
-        Lowering("reference", "gather", functools.partial(_gather, positions, method)),
+        Lowering("xla", "gathers in both passes", tuned, slower=unless_cpu()),
+        Lowering("reference", "gathers, and scatters in backward", forward),
     ]
-    return dispatch("upsample", lowerings, (x,), backend=backend)
+    return dispatch("upsample", lowerings, (x,), backend=backend, batched=(True,))
 
 
-def _positions(n: int, m: int, align_corners: bool) -> np.ndarray:
+def _taps(n: int, m: int, method: str, align_corners: bool) -> Taps:
     # One division of integers, so that a position halfway between two pixels is exactly that.
-    i = np.arange(m)
-    if align_corners:
-        return i * (n - 1) / max(m - 1, 1)
-    return np.clip(((2 * i + 1) * n - m) / (2 * m), 0, n - 1)
+    i = np.arange(m)[:, None]
+    at = i * (n - 1) / max(m - 1, 1) if align_corners else ((2 * i + 1) * n - m) / (2 * m)
+    at = at.clip(0, n - 1)
+    if method == "nearest":
+        return Taps(np.floor(at + 0.5).astype(np.int32), np.ones((m, 1)))
+    sources = np.hstack([np.floor(at), np.ceil(at)]).astype(np.int32)
+    return Taps(sources, np.hstack([1 - at % 1, at % 1]))
 
 
-def _gather(positions: list[np.ndarray], method: str, x: Array) -> Array:
-    y = widen(x) if jnp.issubdtype(x.dtype, jnp.floating) else x
-    for axis, at in enumerate(positions, 1):
-        take = functools.partial(jnp.take, y, axis=axis, mode="clip")
-        if method == "nearest":
-            y = take(np.floor(at + 0.5).astype(int))
-        else:
-            share = (at % 1).astype(y.dtype).reshape(-1, *[1] * (x.ndim - axis - 1))
-            y = take(np.floor(at).astype(int)) * (1 - share) + take(np.ceil(at).astype(int)) * share
+def _transposed(taps: Taps, n: int) -> Taps:
+    """For each of the n inputs, the run of outputs that read it."""
+    inputs = np.arange(n)
+    first = np.searchsorted(taps.sources[:, -1], inputs)[:, None]
+    stop = np.searchsorted(taps.sources[:, 0], inputs, side="right")[:, None]
+    run = first + np.arange((stop - first).max())
+    readers = np.minimum(run, stop - 1)
+    weights = (taps.weights[readers] * (taps.sources[readers] == inputs[:, None, None])).sum(2)
+    return Taps(readers.astype(np.int32), weights * (run < stop))
+
+
+def _resampled(x: Array, axes: Iterable[tuple[int, Taps]]) -> Array:
+    y = widen(x)
+    for axis, (sources, weights) in axes:
+        before, n, after = y.shape[:axis], y.shape[axis], y.shape[axis + 1 :]
+        # As whole rows of a matrix, which XLA gathers with vector loads and on all cores.
+        rows = y.reshape(math.prod(before) * n, math.prod(after))
+        starts = n * jnp.arange(math.prod(before))[:, None]
+        y = sum(
+            rows.at[(starts + source).ravel()].get(
+                mode="promise_in_bounds", wrap_negative_indices=False
+            )
+            * jnp.tile(weight.astype(y.dtype), len(starts))[:, None]
+            for source, weight in zip(sources.T, weights.T, strict=True)
+        ).reshape(*before, len(sources), *after)
     return y.astype(x.dtype)
