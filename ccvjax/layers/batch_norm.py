@@ -8,9 +8,11 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from ccvjax import context
+from ccvjax.layers.dense import Projection, project
+from ccvjax.layers.origins import Convolution, convolve, rescale
 from ccvjax.layers.spatial import Spatial
 from ccvjax.ops.arrays import widen
-from ccvjax.ops.normalize.entry import batch_norm
+from ccvjax.ops.normalize.channels import Rescaling, channel_moments
 
 __all__ = ["BatchNorm"]
 
@@ -45,12 +47,31 @@ class BatchNorm(Spatial):
         frozen = self.is_frozen("scale") and self.is_frozen("bias")
         if frozen or not context.is_training():
             gain = scale * lax.rsqrt(widen(var.value) + self.epsilon)
-            return self.formatted(((x - widen(mean.value)) * gain + bias).astype(x.dtype))
+            return self.formatted(_folded(Rescaling(x, widen(mean.value), gain, bias)))
+
+        offset: Array | int = 0
+        if (producer := context.origin_of(x, Convolution)) and producer.bias is not None:
+            context.note_fusion("leaves out the convolution's bias, which the mean cancels")
+            x, offset = producer.product, producer.bias
         # `init` may run outside the mapped axis.
-        axis_name = None if self.is_initializing() else self.axis_name
-        y, *statistics = batch_norm(x, scale, bias, epsilon=self.epsilon, axis_name=axis_name)
+        center, variance = channel_moments(x, None if self.is_initializing() else self.axis_name)
         if not self.is_initializing():
-            for stored, batch in zip((mean, var), statistics, strict=True):
+            for stored, batch in ((mean, center + offset), (var, variance)):
                 moved = self.momentum * stored.value + (1 - self.momentum) * batch
-                stored.value = moved.astype(stored.value.dtype)
-        return self.formatted(y)
+                stored.value = lax.stop_gradient(moved).astype(stored.value.dtype)
+        gain = scale * lax.rsqrt(variance + self.epsilon)
+        return self.formatted(rescale(Rescaling(x, center, gain, bias)))
+
+
+def _folded(rescaling: Rescaling) -> Array:
+    """The rescaling, as part of the weights that produced its input if there are such."""
+    x, mean, gain, bias = rescaling
+    producer = context.origin_of(x, Convolution) or context.origin_of(x, Projection)
+    if producer is None:
+        return rescale(rescaling)
+    context.note_fusion("folds into the weights of the layer before it")
+    kernel = producer.kernel * gain
+    bias += ((0 if producer.bias is None else producer.bias) - mean) * gain
+    if isinstance(producer, Projection):
+        return project(producer.x, kernel, bias)
+    return convolve(producer.x, kernel, bias, producer.options)

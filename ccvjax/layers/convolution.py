@@ -1,40 +1,24 @@
 """The convolution layer."""
 
 import math
-from typing import Any, NamedTuple
 
 import flax.linen as nn
 from jaxtyping import Array, Float
 
-from ccvjax import context
 from ccvjax.layers.base import fan_in_uniform
+from ccvjax.layers.origins import convolve
 from ccvjax.layers.spatial import Spatial
-from ccvjax.ops.convolution.entry import check_groups, conv
+from ccvjax.ops.convolution.entry import check_groups
 from ccvjax.ops.windows import Padding, Sizes, check_window, per_axis, spatial_shape
 
 __all__ = ["Conv"]
-
-
-class Convolution(NamedTuple):
-    """The origin of `conv(x, kernel, **options) + bias`, with parameters in their stored type."""
-
-    x: Array
-    kernel: Array
-    bias: Array | None
-    options: dict[str, Any]
-
-    def run(self) -> Array:
-        y = conv(self.x, self.kernel.astype(self.x.dtype), **self.options)
-        if self.bias is not None:
-            y += self.bias.astype(y.dtype)
-        return context.note_origin(y, self)
 
 
 class Conv(Spatial):
     """Cross-correlation over 1 to 3 spatial axes, plus a bias. See `ops.conv`.
 
     The kernel is `[*kernel_size, inputs / groups, features]` and starts uniform on ±√(6 / fan-in).
-    An integer `kernel_size` serves every spatial axis of the input, where Flax would take it as 1-D.
+    An integer `kernel_size` serves every spatial axis, where Flax would take it as 1-D.
     """
 
     features: int
@@ -62,4 +46,4 @@ class Conv(Spatial):
         options = {
             name: getattr(self, name) for name in ("strides", "padding", "dilation", "groups")
         }
-        return self.formatted(Convolution(x, kernel, bias, options).run())
+        return self.formatted(convolve(x, kernel, bias, options))

@@ -47,7 +47,7 @@ class LayerNorm(AxisNorm):
 
 
 class RMSNorm(AxisNorm):
-    """`scale · γ · x / √(mean(x²) + epsilon)`, with the mean over `axis`. γ is as in `LayerNorm`."""
+    """`scale · γ · x / √(mean(x²) + epsilon)`, over `axis`, with γ as in `LayerNorm`."""
 
     def forward(self, x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
         return rms_norm(self.cast(x), self.affine("scale", x), axis=self.axis, epsilon=self.epsilon)

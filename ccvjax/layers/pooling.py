@@ -1,11 +1,19 @@
 """The pooling layers."""
 
+import math
+
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float
 
+from ccvjax import context
+from ccvjax.layers.origins import before_rectifier, rescale
 from ccvjax.layers.spatial import Spatial
-from ccvjax.ops.pooling import avg_pool, max_pool
-from ccvjax.ops.windows import Padding, Sizes, check_window
+from ccvjax.ops.arrays import widen
+from ccvjax.ops.normalize.channels import Rescaling
+from ccvjax.ops.pooling import FEW_TAPS, avg_pool, max_pool, pool_window
+from ccvjax.ops.windows import Padding, Sizes, Window, check_window, spatial_shape
 
 __all__ = ["AvgPool", "MaxPool"]
 
@@ -30,8 +38,28 @@ class MaxPool(Pool):
     """
 
     def forward(self, x: Float[Array, "batch *rest"]) -> Float[Array, "batch *output"]:
-        x = self.channels_last(x)
-        return self.formatted(max_pool(x, self.window, strides=self.strides, padding=self.padding))
+        # The maximum commutes with what is monotonic, which then has fewer elements to work on.
+        image = self.channels_last(x)
+        source, activation = before_rectifier(image)
+        window = pool_window(spatial_shape(source), self.window, self.strides, self.padding)
+        rescaling = context.origin_of(source, Rescaling)
+        if rescaling and math.prod(window.size) <= FEW_TAPS and not np.any(window.padding):
+            context.note_fusion("pools before the batch norm's rescaling")
+            y = rescale(rescaling._replace(x=_extremes(rescaling.x, rescaling.gain, window)))
+        else:
+            y = max_pool(source, window.size, strides=window.strides, padding=window.padding)
+        if source is not image:
+            context.note_fusion("pools before the ReLU")
+        return self.formatted(activation(y))
+
+
+def _extremes(x: Array, gain: Array, window: Window) -> Array:
+    """The element of each window that `gain` makes the largest."""
+    sign = jnp.where(gain < 0, -1, 1).astype(x.dtype)
+    extremes = sign * max_pool(sign * x, window.size, strides=window.strides)
+    # A gain of 0 ties the whole window, whose elements then share the gain's gradient.
+    mean = sum(window.taps(widen(lax.stop_gradient(x)))) / math.prod(window.size)
+    return jnp.where(gain == 0, jnp.asarray(mean, x.dtype), extremes)
 
 
 class AvgPool(Pool):

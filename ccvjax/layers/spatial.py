@@ -1,7 +1,6 @@
 """The base of layers whose input has a spatial layout."""
 
 import dataclasses
-from typing import NamedTuple
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -9,15 +8,10 @@ from jaxtyping import Array
 
 from ccvjax import context
 from ccvjax.layers.base import Layer
+from ccvjax.layers.origins import ChannelsFirst
 
 CHANNELS_LAST = ("NHWC", "NWC", "NDHWC")
 CHANNELS_FIRST = ("NCHW", "NCW", "NCDHW")
-
-
-class ChannelsFirst(NamedTuple):
-    """The origin of an array that is `source` with its channels moved to axis 1."""
-
-    source: Array
 
 
 def channels_first(x: Array) -> Array:

@@ -1,15 +1,23 @@
 """Maximum and average pooling."""
 
+import dataclasses
 import functools
-from collections.abc import Sequence
+import itertools
+import math
+from collections.abc import Callable, Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from ccvjax.ops.arrays import as_float, widen
+from ccvjax.ops.convolution import depthwise
+from ccvjax.ops.convolution.depthwise import MOST_TAPS
+from ccvjax.ops.derivatives import with_gradient
 from ccvjax.ops.dispatch import Lowering, dispatch
+from ccvjax.ops.phases import phases_of
 from ccvjax.ops.windows import (
     Padding,
     Sizes,
@@ -21,6 +29,9 @@ from ccvjax.ops.windows import (
 )
 
 __all__ = ["avg_pool", "max_pool"]
+
+# A window of up to this many elements is fastest as one loop over its shifted slices.
+FEW_TAPS = 16
 
 
 def max_pool(
@@ -38,8 +49,18 @@ def max_pool(
     """
     x = as_float(x)
     sliding = pool_window(spatial_shape(x), window, strides, padding)
-    lowerings = [Lowering("reference", "gather", functools.partial(_plain_max, window=sliding))]
-    return dispatch("max_pool", lowerings, (x,), backend=backend)
+    taps = max(math.prod(stage.size) for stage in _stages(sliding))
+    lowerings = [
+        _reshaping(jnp.max, sliding),
+        Lowering(
+            "xla",
+            "shifted slices",
+            functools.partial(_sliced_max, window=sliding),
+            cannot=f"the window has over {MOST_TAPS} taps" if taps > MOST_TAPS else None,
+        ),
+        Lowering("reference", "gather", functools.partial(_plain_max, window=sliding)),
+    ]
+    return dispatch("max_pool", lowerings, (x,), backend=backend, batched=(True,))
 
 
 def avg_pool(
@@ -57,8 +78,20 @@ def avg_pool(
     """
     x = as_float(x)
     sliding = pool_window(spatial_shape(x), window, strides, padding)
-    lowerings = [Lowering("reference", "gather", functools.partial(_plain_mean, window=sliding))]
-    return dispatch("avg_pool", lowerings, (x,), backend=backend)
+    ones = np.ones((*sliding.size, 1, x.shape[-1]), np.float32)
+    sliced = depthwise.lowering(x, ones, sliding)
+
+    def mean(sums: Callable[[Array], Array]) -> Callable[[Array], Array]:
+        counts = _real_elements(sliding, x.shape[1:-1]).astype(np.float32)
+        return lambda x: (sums(widen(x)) / counts).astype(x.dtype)
+
+    lowerings = [
+        _reshaping(jnp.sum, sliding),
+        dataclasses.replace(sliced, run=lambda x: sliced.run(x, ones.astype(x.dtype))),
+        Lowering("reference", "XLA window sum", functools.partial(_plain_sum, window=sliding)),
+    ]
+    lowerings = [dataclasses.replace(each, run=mean(each.run)) for each in lowerings]
+    return dispatch("avg_pool", lowerings, (x,), backend=backend, batched=(True,))
 
 
 def pool_window(
@@ -85,17 +118,75 @@ def _real_elements(window: Window, spatial: Sequence[int]) -> np.ndarray:
 
 
 def _plain_max(x: Array, window: Window) -> Array:
-    output = window.output_shape(x.shape[1:-1])
-    x = pad_spatial(x, window.padding, -np.inf)
-    for axis in reversed(range(len(output))):
-        starts = np.arange(output[axis]) * window.strides[axis]
-        x = jnp.take(x, starts[:, None] + np.arange(window.size[axis]), axis + 1, mode="clip")
-    return x.max(tuple(range(2, x.ndim - 1, 2)))
+    patches = window.patches(pad_spatial(x, window.padding, -np.inf))
+    return patches.max(tuple(range(x.ndim - 1, patches.ndim - 1)))
 
 
-def _plain_mean(x: Array, window: Window) -> Array:
+def _plain_sum(x: Array, window: Window) -> Array:
     padding = ((0, 0), *window.padding, (0, 0))
-    sums = lax.reduce_window(
-        widen(x), 0.0, lax.add, (1, *window.size, 1), (1, *window.strides, 1), padding
+    return lax.reduce_window(
+        x, 0.0, lax.add, (1, *window.size, 1), (1, *window.strides, 1), padding
     )
-    return (sums / _real_elements(window, x.shape[1:-1])).astype(x.dtype)
+
+
+def _reshaping(reduce: Callable[..., Array], window: Window) -> Lowering:
+    def run(x: Array) -> Array:
+        axes = list(zip(x.shape[1:-1], window.size, strict=True))
+        x = pad_spatial(x, [(0, -(n % k)) for n, k in axes])
+        blocks = x.reshape(len(x), *(size for n, k in axes for size in (n // k, k)), x.shape[-1])
+        return reduce(blocks, tuple(range(2, blocks.ndim - 1, 2)))
+
+    tiles = window.size == window.strides and not np.any(window.padding)
+    return Lowering(
+        "xla",
+        "reshape",
+        run,
+        cannot=None if tiles else "the windows do not tile the input",
+        slower="the window is small" if math.prod(window.size) <= FEW_TAPS else None,
+    )
+
+
+def _stages(window: Window) -> list[Window]:
+    """A small window as it is, and a large one as one window for each axis."""
+    if math.prod(window.size) <= FEW_TAPS:
+        return [window]
+    rank = len(window.size)
+    unit = Window((1,) * rank, (1,) * rank, ((0, 0),) * rank, (1,) * rank)
+    return [
+        Window(*((*u[:axis], w[axis], *u[axis + 1 :]) for u, w in zip(unit, window, strict=True)))
+        for axis in range(rank)
+    ]
+
+
+@functools.partial(jax.jit, static_argnames="window")
+def _sliced_max(x: Array, window: Window) -> Array:
+    stages = _stages(window)
+
+    def taps(x: Array, stage: Window, padding: float = -np.inf) -> list[Array]:
+        return stage.taps(pad_spatial(x, stage.padding, padding))
+
+    def forward(x: Array) -> tuple[Array, list[Array]]:
+        maxima = []
+        for stage in stages:
+            maxima.append(x := functools.reduce(jnp.maximum, taps(x, stage)))
+        return x, maxima
+
+    def backward(args: tuple[Array], maxima: list[Array], g: Array) -> tuple[Array]:
+        steps = list(zip(stages, [*args, *maxima], maxima, strict=False))
+        g, ties = widen(g), None
+        for stage, x, y in steps:
+            counts = itertools.repeat(g.dtype.type(1)) if ties is None else taps(ties, stage, 0)
+            ties = sum(
+                jnp.where(tap == y, n, 0) for tap, n in zip(taps(x, stage), counts, strict=False)
+            )
+        g /= ties
+        for stage, x, y in reversed(steps):
+            phases = phases_of(stage, x.shape[1:-1])
+            blocks, reads = phases.split(x), phases.spread(phases.positions[..., None] >= 0)
+            terms = zip(reads, phases.taps(y), phases.taps(g), strict=True)
+            g = phases.join(
+                sum(jnp.where(read & (blocks == top), share, 0) for read, top, share in terms)
+            )
+        return (g,)
+
+    return with_gradient(functools.partial(_plain_max, window=window), forward, backward)(x)

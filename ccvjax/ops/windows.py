@@ -5,6 +5,7 @@ import numbers
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from jax import lax
 from jaxtyping import Array
 
@@ -45,6 +46,17 @@ class Window(NamedTuple):
             strides = (1, *self.strides, 1)
             taps.append(lax.slice(padded, (0, *start, 0), (batch, *stop, channels), strides))
         return taps
+
+    def patches(self, padded: Array) -> Array:
+        """Every window of `padded`, as `[batch, *output, *size, channels]`."""
+        rank = len(self.size)
+        for axis in reversed(range(rank)):
+            starts = np.arange(
+                0, padded.shape[axis + 1] - self.extent[axis] + 1, self.strides[axis]
+            )
+            index = starts[:, None] + np.arange(self.size[axis]) * self.dilation[axis]
+            padded = padded.at[(slice(None),) * (axis + 1) + (index,)].get(mode="promise_in_bounds")
+        return padded.transpose(0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2), 2 * rank + 1)
 
 
 def spatial_shape(x: Array) -> tuple[int, ...]:

@@ -3,12 +3,13 @@
 import functools
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from ccvjax.ops.arrays import as_float, describe
+from ccvjax.ops.convolution import depthwise, direct, winograd
+from ccvjax.ops.convolution.common import plain
 from ccvjax.ops.dispatch import Lowering, dispatch
-from ccvjax.ops.windows import Padding, Sizes, Window, per_axis, spatial_shape, window_over
+from ccvjax.ops.windows import Padding, Sizes, per_axis, spatial_shape, window_over
 
 __all__ = ["conv"]
 
@@ -44,8 +45,12 @@ def conv(
         )
     window = window_over(spatial, kernel.shape[:-2], strides, padding, dilation)
     dtype = jnp.result_type(x, kernel)
-    lowerings = [Lowering("reference", "XLA convolution", functools.partial(plain, window=window))]
-    return dispatch("conv", lowerings, (x.astype(dtype), kernel.astype(dtype)), backend=backend)
+    lowerings = [
+        *(module.lowering(x, kernel, window) for module in (depthwise, winograd, direct)),
+        Lowering("reference", "XLA convolution", functools.partial(plain, window=window)),
+    ]
+    args = (x.astype(dtype), kernel.astype(dtype))
+    return dispatch("conv", lowerings, args, backend=backend, batched=(True, False))
 
 
 def check_groups(groups: int, inputs: int, features: int) -> None:
@@ -56,16 +61,3 @@ def check_groups(groups: int, inputs: int, features: int) -> None:
             f"groups={groups} must divide both the {inputs} input channels and the {features} "
             f"features. Use one of {options}."
         )
-
-
-def plain(x: Array, kernel: Array, window: Window) -> Array:
-    axes = "DHW"[-len(window.size) :]
-    return lax.conv_general_dilated(
-        x,
-        kernel,
-        window.strides,
-        window.padding,
-        rhs_dilation=window.dilation,
-        dimension_numbers=(f"N{axes}C", f"{axes}IO", f"N{axes}C"),
-        feature_group_count=x.shape[-1] // kernel.shape[-2],
-    )

@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Float
 from ccvjax.ops.arrays import as_float, describe, widen
 from ccvjax.ops.dispatch import Lowering, dispatch
 from ccvjax.ops.normalize import plain
+from ccvjax.ops.normalize.channels import Rescaling, channel_moments
 
 __all__ = ["batch_norm", "group_norm", "layer_norm", "rms_norm"]
 
@@ -95,20 +96,13 @@ def batch_norm(
 ) -> tuple[Float[Array, "*batch channels"], Float[Array, " channels"], Float[Array, " channels"]]:
     """Normalises each channel by the batch's statistics. Returns `y, mean, variance`.
 
-    The variance is the biased one. The gradient of `y` accounts for the statistics, but the two
-    that are returned carry none. With `axis_name` they also span that mapped axis.
+    The variance is the biased one. With `axis_name` the statistics also span that mapped axis.
     """
     x = as_float(x)
-    scale, bias = _affine(x, sorted_axes(-1, x.ndim), scale, bias)
-
-    def average(values: Array) -> Array:
-        mean = values.mean(tuple(range(x.ndim - 1)))
-        return mean if axis_name is None else lax.pmean(mean, axis_name)
-
-    mean = average(widen(x))
-    variance = average(jnp.square(x - mean))
-    y = (x - mean) * (lax.rsqrt(variance + epsilon) * scale) + bias
-    return y.astype(x.dtype), *lax.stop_gradient((mean, variance))
+    scale, bias = (a.ravel() for a in _affine(x, sorted_axes(-1, x.ndim), scale, bias))
+    mean, variance = channel_moments(x, axis_name, backend)
+    y = Rescaling(x, mean, scale * lax.rsqrt(variance + epsilon), bias).run()
+    return y, mean, variance
 
 
 def sorted_axes(axis: Axes, rank: int) -> tuple[int, ...]:

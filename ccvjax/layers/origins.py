@@ -1,0 +1,69 @@
+"""What the layers of a convolutional network note about their results, so that the next can fuse.
+
+A layer that fuses computes from its input's origin, and leaves the input itself for XLA to remove.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+from jaxtyping import Array
+
+from ccvjax import context
+from ccvjax.ops.convolution.entry import conv
+from ccvjax.ops.normalize.channels import Rescaling
+
+
+class Convolution(NamedTuple):
+    """The origin of `product + bias`, where `product` is `conv(x, kernel, **options)`."""
+
+    x: Array
+    kernel: Array
+    bias: Array | None
+    options: dict[str, Any]
+    product: Array
+
+
+class Rectified(NamedTuple):
+    """The origin of `max(source, 0)`."""
+
+    source: Array
+
+
+class ChannelsFirst(NamedTuple):
+    """The origin of `source` with its channels moved to axis 1."""
+
+    source: Array
+
+
+def rescale(rescaling: Rescaling) -> Array:
+    return context.note_origin(rescaling.run(), rescaling)
+
+
+def rectify(x: Array) -> Array:
+    return context.note_origin(jax.nn.relu(x), Rectified(x))
+
+
+def before_rectifier(x: Array) -> tuple[Array, Callable[[Array], Array]]:
+    """The input of the ReLU that gave `x`, and `rectify`; or else `x` and the identity."""
+    rectified = context.origin_of(x, Rectified)
+    return (rectified.source, rectify) if rectified else (x, lambda x: x)
+
+
+def convolve(x: Array, kernel: Array, bias: Array | None, options: dict[str, Any]) -> Array:
+    """`conv(x, kernel, **options) + bias` in the type of `x`."""
+    source, activation = before_rectifier(x)
+    rescaling = context.origin_of(source, Rescaling)
+
+    def multiply(x: Array, kernel: Array) -> Array:
+        return conv(x, kernel.astype(x.dtype), **options)
+
+    if rescaling and context.is_training() and context.platform() == "cpu":
+        # A pass over an array costs less than the fresh memory that would keep it.
+        context.note_fusion("recomputes its normalised input in the backward pass")
+        fused = jax.checkpoint(lambda parts, kernel: multiply(activation(parts.run()), kernel))
+        product = fused(rescaling, kernel)
+    else:
+        product = multiply(x, kernel)
+    y = product if bias is None else product + bias.astype(x.dtype)
+    return context.note_origin(y, Convolution(x, kernel, bias, options, product))

@@ -1,0 +1,69 @@
+"""Depthwise convolution as a sum of shifted slices, which XLA fuses into one loop."""
+
+import functools
+import math
+import operator
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+from ccvjax.ops.arrays import widen
+from ccvjax.ops.convolution.common import kernel_by_phase, tuned
+from ccvjax.ops.dispatch import Lowering, unless_cpu
+from ccvjax.ops.phases import phases_of
+from ccvjax.ops.windows import Window, pad_spatial
+
+# Every tap is a term of the compiled loop.
+MOST_TAPS = 256
+# The sums that one loop can keep in vector registers.
+SUMS_PER_LOOP = 9
+
+
+def lowering(x: Array, kernel: Array, window: Window) -> Lowering:
+    inputs, features = x.shape[-1], kernel.shape[-1]
+    convolve = tuned(_forward, _backward, window)
+    cannot = None
+    if kernel.shape[-2] != 1 or inputs == 1 < features:
+        cannot = "it is for depthwise convolutions"
+    elif math.prod(window.size) > MOST_TAPS:
+        cannot = f"the kernel has over {MOST_TAPS} taps"
+
+    def run(x: Array, kernel: Array) -> Array:
+        return convolve(x if inputs == features else x.repeat(features // inputs, -1), kernel)
+
+    return Lowering("xla", "shifted slices", run, cannot=cannot, slower=unless_cpu())
+
+
+def _forward(x: Array, kernel: Array, window: Window) -> Array:
+    weights = widen(kernel).reshape(-1, kernel.shape[-1])
+    return _weighted_sum(window.taps(pad_spatial(widen(x), window.padding)), weights)
+
+
+def _backward(x: Array, kernel: Array, g: Array, window: Window) -> tuple[Array, Array]:
+    phases = phases_of(window, x.shape[1:-1])
+    taps = phases.taps(widen(g))
+    weights = phases.spread(kernel_by_phase(widen(kernel), phases))
+    to_x = phases.join(_weighted_sum(taps, weights))
+
+    blocks = phases.split(widen(x))
+    sums = []
+    for start in range(0, len(taps), SUMS_PER_LOOP):
+        sums += _sum_blocks([blocks * tap for tap in taps[start : start + SUMS_PER_LOOP]])
+    # Each position of the window belongs to exactly one tap and phase.
+    order = np.argsort(phases.positions, axis=None)[-math.prod(window.size) :]
+    return to_x, jnp.stack(sums).reshape(-1, x.shape[-1])[order].reshape(kernel.shape)
+
+
+def _weighted_sum(taps: list[Array], weights: Array) -> Array:
+    return functools.reduce(operator.add, (tap * weights[i] for i, tap in enumerate(taps)))
+
+
+def _sum_blocks(products: list[Array]) -> list[Array]:
+    """Sums each product over its examples and blocks, to `[*strides, channels]`."""
+    last = products[0].ndim - 3
+    # One reduction of several operands fuses with the products. Separate ones would store them.
+    zeros = [np.zeros((), products[0].dtype)] * len(products)
+    rows = lax.reduce(products, zeros, lambda a, b: list(map(operator.add, a, b)), (last,))
+    return [row.sum((0, *range(1, last, 2))) for row in rows]

@@ -1,0 +1,156 @@
+"""3×3 convolution by Winograd's minimal filtering, F(4×4, 3×3) or F(2×2, 3×3).
+
+Along one axis, a tile of `m` outputs is `Aᵀ[(G·kernel) ⊙ (Bᵀ·inputs)]`, from `m + 2` inputs.
+Over both axes and all channels that is `(m + 2)²` matrix products, with a quarter of the direct
+multiplications at `m = 4`. The backward pass transforms the cotangent once for both gradients.
+"""
+
+import functools
+import math
+import operator
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from ccvjax.ops.arrays import widen
+from ccvjax.ops.convolution.common import over_slices, tuned
+from ccvjax.ops.dispatch import Lowering, unless_cpu
+from ccvjax.ops.windows import Pairs, Window, pad_spatial
+
+# Where the polynomials are evaluated, beside infinity. These round less than 0, ±1 and ±2 do.
+POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
+# The transformed elements that are held at one time, on the wider side of the product.
+SLICE = 2**20
+# What transforming an element of an image or a kernel costs, in multiplications of a product.
+IMAGE_COST, KERNEL_COST = 40, 60
+
+
+def lowering(x: Array, kernel: Array, window: Window) -> Lowering:
+    run = tuned(_forward, _backward, window)
+    dense = kernel.shape[:-1] == (3, 3, x.shape[-1]) and x.size and kernel.size
+    if not dense or {*window.strides, *window.dilation} != {1} or np.max(window.padding) > 2:
+        return Lowering("xla", "Winograd", run, cannot="it is for plain 3×3 convolutions")
+    tile = _best_tile(x, kernel)
+    pays = _cost(x, kernel, tile) < 9 * x.size * kernel.shape[-1]
+    slower = unless_cpu() or (None if pays else "its transforms would cost more than they save")
+    return Lowering("xla", f"Winograd F({tile}×{tile}, 3×3)", run, slower=slower)
+
+
+def _cost(x: Array, kernel: Array, tile: int) -> float:
+    inputs, features = kernel.shape[-2:]
+    per_tile = inputs * features + IMAGE_COST * (inputs + features)
+    return (tile + 2) ** 2 * (len(x) * _tiles(x, tile) * per_tile + KERNEL_COST * inputs * features)
+
+
+def _best_tile(x: Array, kernel: Array) -> int:
+    return min(POINTS, key=lambda tile: _cost(x, kernel, tile))
+
+
+def _tiles(x: Array, tile: int) -> int:
+    return math.prod(-(-n // tile) for n in x.shape[1:3])
+
+
+def _examples_per_slice(x: Array, kernel: Array, tile: int) -> int:
+    inputs, features = sorted(kernel.shape[-2:])
+    # Each slice reads the whole transformed kernel, so it needs enough tiles to pay for that.
+    return max(SLICE // ((tile + 2) ** 2 * features), inputs) // _tiles(x, tile)
+
+
+@functools.cache
+def _matrices(tile: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A, G and Bᵀ. The first two evaluate polynomials at the points, and B interpolates."""
+
+    def evaluation(terms: int) -> np.ndarray:
+        return np.vstack([np.vander(POINTS[tile], terms, increasing=True), np.eye(terms)[-1]])
+
+    return evaluation(tile), evaluation(3), np.linalg.inv(evaluation(tile + 2)).T
+
+
+def _forward(x: Array, kernel: Array, window: Window) -> Array:
+    tile = _best_tile(x, kernel)
+    weights = _transform_kernel(kernel, tile)
+    output = window.output_shape(x.shape[1:3])
+
+    def of_slice(x: Array) -> tuple[Array, None]:
+        products = _transform_input(x, window.padding, tile) @ weights
+        return _transform_output(products, output, tile).astype(x.dtype), None
+
+    return over_slices(of_slice, _examples_per_slice(x, kernel, tile), x)[0]
+
+
+def _backward(x: Array, kernel: Array, g: Array, window: Window) -> tuple[Array, Array]:
+    tile = _best_tile(x, kernel)
+    weights = _transform_kernel(kernel[::-1, ::-1].mT, tile)
+    padding = tuple((2 - before, 2 - after) for before, after in window.padding)
+
+    def of_slice(x: Array, g: Array) -> tuple[Array, Array]:
+        g = _transform_input(g, padding, tile)
+        to_x = _transform_output(g @ weights, x.shape[1:3], tile)
+        return to_x.astype(x.dtype), _transform_blocks(x, tile) @ g
+
+    to_x, to_weights = over_slices(of_slice, _examples_per_slice(x, kernel, tile), x, g)
+    flipped = _on_both_axes(_matrices(tile)[1][:, ::-1])
+    return to_x, _product(flipped.T, to_weights).reshape(kernel.shape)
+
+
+def _transform_kernel(kernel: Array, tile: int) -> Float[Array, "points inputs features"]:
+    matrix = _on_both_axes(_matrices(tile)[1])
+    return _product(matrix, widen(kernel).reshape(9, *kernel.shape[2:]))
+
+
+def _transform_input(x: Array, padding: Pairs, tile: int) -> Float[Array, "points tiles channels"]:
+    """Bᵀ·d·B of each overlapping tile `d`. The points are ordered by column, then row."""
+    matrix = _matrices(tile)[2]
+    x = widen(x)
+    for axis, (before, after) in zip((1, 3), padding, strict=True):
+        # Padding each axis just before its turn also keeps XLA from fusing the two turns, which
+        # would repeat the first for every use.
+        widths = [(0, 0)] * x.ndim
+        widths[axis] = (before, after + -(x.shape[axis] + before + after - 2) % tile)
+        x = jnp.pad(x, widths)
+        stop = x.shape[axis] - tile - 1
+        taps = [lax.slice_in_dim(x, i, stop + i, tile, axis) for i in range(tile + 2)]
+        x = _combine(matrix, taps, 0)
+    return x.reshape((tile + 2) ** 2, -1, x.shape[-1])
+
+
+def _transform_output(products: Array, spatial: tuple[int, ...], tile: int) -> Array:
+    """Aᵀ·p·A of each tile of products, put together as images."""
+    matrix = _matrices(tile)[0].T
+    rows, columns = (-(-n // tile) for n in spatial)
+    channels = products.shape[-1]
+    y = _product(matrix, products.reshape(tile + 2, tile + 2, -1, rows, columns, channels))
+    y = _combine(matrix, list(y.transpose(1, 2, 3, 4, 0, 5)), 2)
+    return y.reshape(-1, rows * tile, columns * tile, channels)[:, : spatial[0], : spatial[1]]
+
+
+def _transform_blocks(x: Array, tile: int) -> Float[Array, "points channels tiles"]:
+    """A·x·Aᵀ of each tile of outputs: the adjoint of `_transform_output`."""
+    matrix = _matrices(tile)[0]
+    x = pad_spatial(widen(x), [(0, -n % tile) for n in x.shape[1:3]])
+    _, _, width, channels = x.shape
+    blocks = x.reshape(-1, tile, width // tile, tile, channels).transpose(1, 3, 4, 0, 2)
+    return _product(_on_both_axes(matrix), blocks.reshape(tile**2, channels, -1))
+
+
+def _on_both_axes(matrix: np.ndarray) -> np.ndarray:
+    """From a tile ordered by row, then column, to points ordered by column, then row."""
+    return np.einsum("ia,jb->jiab", matrix, matrix).reshape(len(matrix) ** 2, -1)
+
+
+def _product(matrix: np.ndarray, x: Array) -> Array:
+    """`matrix` applied to the first axis of `x`."""
+    return (matrix.astype(x.dtype) @ x.reshape(len(x), -1)).reshape(-1, *x.shape[1:])
+
+
+def _combine(matrix: np.ndarray, taps: list[Array], axis: int) -> Array:
+    """`matrix` applied to a list of arrays in one fused loop. Its rows become a new `axis`."""
+    shape = [1] * (taps[0].ndim + 1)
+    shape[axis] = -1
+    terms = (
+        column.astype(tap.dtype).reshape(shape) * jnp.expand_dims(tap, axis)
+        for column, tap in zip(matrix.T, taps, strict=True)
+    )
+    return functools.reduce(operator.add, terms)

@@ -1,0 +1,78 @@
+"""Batch norm in its two halves, between which layers fuse: the statistics, and the rescaling.
+
+The deviation from the mean is spelled differently in each sum that needs it. XLA stores a value
+that a sum shares with anything else, and fuses it otherwise.
+"""
+
+import functools
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from ccvjax.ops.arrays import widen
+from ccvjax.ops.dispatch import Lowering, dispatch
+
+Moments = tuple[Float[Array, " channels"], Float[Array, " channels"]]
+
+
+class Rescaling(NamedTuple):
+    """`(x − mean) · gain + bias` for each channel, in float32, given in the type of `x`."""
+
+    x: Float[Array, "*batch channels"]
+    mean: Float[Array, " channels"]
+    gain: Float[Array, " channels"]
+    bias: Float[Array, " channels"]
+
+    def run(self) -> Array:
+        return _rescale(widen(self.x), *self[1:]).astype(self.x.dtype)
+
+
+@jax.custom_jvp
+def _rescale(x: Array, mean: Array, gain: Array, bias: Array) -> Array:
+    return (x - mean) * gain + bias
+
+
+@_rescale.defjvp
+def _rescale_tangent(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    (x, mean, gain, _), (to_x, to_mean, to_gain, to_bias) = primals, tangents
+    # The mean and the bias are joined first, so that their gradients share one sum over x.
+    return _rescale(*primals), to_x * gain + (x + -mean) * to_gain + (to_bias - to_mean * gain)
+
+
+def channel_moments(x: Array, axis_name: Hashable | None, backend: str | None = None) -> Moments:
+    """The mean and biased variance of each channel, in two passes and at least float32."""
+    if x.ndim < 2 or not x.size:
+        raise ValueError(f"Batch statistics need at least one example, got shape {list(x.shape)}.")
+    lowerings = [
+        Lowering("xla", "two passes, fused gradient", functools.partial(_moments, axis_name)),
+        Lowering("reference", "two passes", functools.partial(_plain_moments, axis_name)),
+    ]
+    return dispatch("batch_norm", lowerings, (x,), backend=backend)
+
+
+def _average(axis_name: Hashable | None, x: Array) -> Array:
+    mean = x.mean(tuple(range(x.ndim - 1)))
+    return mean if axis_name is None else lax.pmean(mean, axis_name)
+
+
+def _plain_moments(axis_name: Hashable | None, x: Array) -> Moments:
+    mean = _average(axis_name, widen(x))
+    return mean, _average(axis_name, jnp.square(widen(x) - lax.optimization_barrier(mean)))
+
+
+_moments = jax.custom_jvp(_plain_moments, nondiff_argnums=(0,))
+
+
+@_moments.defjvp
+def _moments_tangent(
+    axis_name: Hashable | None, primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[Moments, Moments]:
+    # The deviations sum to 0, so the variance does not move with the mean.
+    (x,), tangent = primals, widen(tangents[0])
+    mean, variance = _moments(axis_name, x)
+    to_variance = 2 * _average(axis_name, (widen(x) - mean) * tangent)
+    return (mean, variance), (_average(axis_name, tangent), to_variance)
