@@ -51,7 +51,7 @@ def max_pool(
     sliding = pool_window(spatial_shape(x), window, strides, padding)
     taps = max(math.prod(stage.size) for stage in _stages(sliding))
     lowerings = [
-        _reshaping(jnp.max, sliding),
+        _reshaping(_maximum, sliding),
         Lowering(
             "xla",
             "shifted slices",
@@ -117,9 +117,14 @@ def _real_elements(window: Window, spatial: Sequence[int]) -> np.ndarray:
     return functools.reduce(np.multiply.outer, [count[0] for count in counts])[..., None]
 
 
+def _maximum(x: Array, axes: tuple[int, ...]) -> Array:
+    # On the CPU, XLA's reduction of a large array passes over NaN.
+    return x.max(axes) + jnp.where(jnp.isnan(x).any(axes), jnp.nan, 0).astype(x.dtype)
+
+
 def _plain_max(x: Array, window: Window) -> Array:
     patches = window.patches(pad_spatial(x, window.padding, -np.inf))
-    return patches.max(tuple(range(x.ndim - 1, patches.ndim - 1)))
+    return _maximum(patches, tuple(range(x.ndim - 1, patches.ndim - 1)))
 
 
 def _plain_sum(x: Array, window: Window) -> Array:

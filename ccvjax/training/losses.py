@@ -87,7 +87,9 @@ def _fused_with(
     ids, valid, counted = class_ids(labels, projection.kernel.shape[1], ignore_index)
     head = Head(*projection, ids, counted, smoothing)
     values = marked(head.losses(), valid, counted)
-    summable = Summable(lambda w: head.weighted_sum(jnp.where(w == 0, w, marked(w, valid, counted))))
+    summable = Summable(
+        lambda w: head.weighted_sum(jnp.where(w == 0, w, marked(w, valid, counted)))
+    )
     return Weighted(context.note_origin(values, summable), counted.astype(values.dtype))
 
 

@@ -27,6 +27,7 @@ def random_variables(model, x):
 
     def fill(path, spec):
         values = normal(len(jax.tree_util.keystr(path)), *spec.shape)
+        values /= np.sqrt(values.size // spec.shape[-1], dtype=np.float32)
         name = path[-1].key
         values[0] *= name != "scale"
         return np.abs(values) + 0.5 if name in ("var", "bias") else values
@@ -38,7 +39,9 @@ def run(model, x, train, fuse):
     """The output, the new statistics and all gradients; and the fusions that took place."""
 
     def loss(params, x):
-        y, changed = model.apply({**variables, "params": params}, x, train=train, mutable="batch_stats")
+        y, changed = model.apply(
+            {**variables, "params": params}, x, train=train, mutable="batch_stats"
+        )
         return jnp.sin(y.astype(jnp.float32)).sum(), (y, changed)
 
     variables = random_variables(model, x)

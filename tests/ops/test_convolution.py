@@ -97,7 +97,7 @@ def test_winograd_equals_a_loop(shape, padding, tile):
 @pytest.mark.parametrize(("module", "channels"), [(winograd, 64), (direct, 8)])
 def test_slices_that_do_not_divide_the_batch_count_each_example_once(module, channels, monkeypatch):
     monkeypatch.setattr(module, "SLICE", 20000)
-    x, kernel = normal(0, 7, 12, 11, channels), weights(3, 3, channels, channels)
+    x, kernel = normal(0, 11, 12, 11, channels), weights(3, 3, channels, channels)
     step = jax.grad(lambda k: ops.conv(x, k, padding=1).sum())
     assert "stablehlo.while" in jax.jit(step).lower(kernel).as_text()
     assert_equals_loop(x, kernel, tolerance=3e-4, **SAME)

@@ -14,7 +14,10 @@ def each_window(x, size, strides, padding, dilation):
     for output in np.ndindex(*shape):
         windows[output] = []
         for tap in np.ndindex(*size):
-            at = [o * s - p[0] + j * d for o, j, (_, _, s, p, d) in zip(output, tap, axes, strict=True)]
+            at = [
+                o * s - p[0] + j * d
+                for o, j, (_, _, s, p, d) in zip(output, tap, axes, strict=True)
+            ]
             if all(0 <= i < n for i, n in zip(at, x.shape[1:-1], strict=True)):
                 windows[output].append((tap, tuple(at)))
     return shape, windows
@@ -24,7 +27,9 @@ def conv_loop(x, kernel, strides, padding, dilation, groups=1):
     """What `value_and_gradients` should give for a convolution, in float64."""
     x, kernel = np.float64(x), np.float64(kernel)
     inputs, features = kernel.shape[-2:]
-    joined = np.arange(inputs * groups)[:, None] // inputs == np.arange(features) // (features // groups)
+    joined = np.arange(inputs * groups)[:, None] // inputs == np.arange(features) // (
+        features // groups
+    )
     dense = np.concatenate([kernel] * groups, -2) * joined
     shape, windows = each_window(x, kernel.shape[:-2], strides, padding, dilation)
     y = np.zeros((len(x), *shape, features))
@@ -65,5 +70,3 @@ def windows(draw, pooling=False):
     spatial, size, strides, padding, dilation = zip(*axes, strict=True)
     options = {"strides": strides, "padding": padding}
     return spatial, size, options if pooling else {**options, "dilation": dilation}
-
-

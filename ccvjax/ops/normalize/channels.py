@@ -37,7 +37,9 @@ def _rescale(x: Array, mean: Array, gain: Array, bias: Array) -> Array:
 
 
 @_rescale.defjvp
-def _rescale_tangent(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+def _rescale_tangent(
+    primals: tuple[Array, ...], tangents: tuple[Array, ...]
+) -> tuple[Array, Array]:
     (x, mean, gain, _), (to_x, to_mean, to_gain, to_bias) = primals, tangents
     # The mean and the bias are joined first, so that their gradients share one sum over x.
     return _rescale(*primals), to_x * gain + (x + -mean) * to_gain + (to_bias - to_mean * gain)

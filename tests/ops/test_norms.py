@@ -1,0 +1,137 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ccvjax import ops
+from tests.support.checks import assert_close, assert_transforms, normal, value_and_gradients
+
+BACKENDS = [None, "reference"]
+
+
+def by_formula(x, scale, bias, axes, center=True):
+    """What `value_and_gradients` should give, for a scale and bias of the input's rank."""
+    x, g = np.float64(x), normal(7, *x.shape)
+    mean = functools.partial(np.mean, axis=axes, keepdims=True)
+    deviation = x - center * mean(x)
+    spread = np.sqrt(mean(deviation**2) + 1e-5)
+    unit, inner = deviation / spread, g * scale
+    to_x = (inner - center * mean(inner) - unit * mean(inner * unit)) / spread
+    shared = tuple(axis for axis, n in enumerate(scale.shape) if n == 1)
+    to_scale, to_bias = (a.sum(shared, keepdims=True) for a in (g * unit, g))
+    return unit * scale + bias, (to_x, to_scale, to_bias)
+
+
+def affine_for(x, axes):
+    shape = [n if axis in axes else 1 for axis, n in enumerate(x.shape)]
+    return normal(1, *shape), normal(2, *shape)
+
+
+shapes = st.lists(st.sampled_from([5, 3, 17]), min_size=2, max_size=4)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@settings(max_examples=4)
+@given(shape=shapes, axis=st.sampled_from([(-1,), (0,), (-1, 0), (-2, -1)]))
+def test_layer_and_rms_norm_follow_their_formulas(backend, shape, axis):
+    x, axes = normal(0, *shape) + 3, tuple(a % len(shape) for a in axis)
+    scale, bias = affine_for(x, axes)
+    layer, rms = (
+        functools.partial(f, axis=axis, backend=backend) for f in (ops.layer_norm, ops.rms_norm)
+    )
+    assert_close(value_and_gradients(layer, x, scale, bias), by_formula(x, scale, bias, axes))
+    y, gradients = by_formula(x, scale, 0, axes, center=False)
+    assert_close(value_and_gradients(rms, x, scale), (y, gradients[:2]))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@settings(max_examples=3)
+@given(shape=shapes)
+def test_batch_norm_follows_its_formula(backend, shape):
+    x, axes = normal(0, *shape) + 3, tuple(range(len(shape) - 1))
+    scale, bias = affine_for(x, [len(axes)])
+    actual = value_and_gradients(lambda *a: ops.batch_norm(*a, backend=backend)[0], x, scale, bias)
+    assert_close(actual, by_formula(x, scale, bias, axes))
+    assert_close(jax.jit(ops.batch_norm)(x)[1:], (x.mean(axes), x.var(axes)))
+
+
+@pytest.mark.parametrize(
+    ("options", "grouped", "axes"),
+    [
+        ({}, (2, 6, 5, 2, 2), (1, 2, 4)),
+        ({"group_axis": 1}, (2, 2, 3, 5, 4), (2, 3, 4)),
+        ({"group_axis": 1, "reduce_axis": 3}, (2, 2, 3, 5, 4), (2, 4)),
+        ({"reduce_axis": ()}, (2, 6, 5, 2, 2), (4,)),
+    ],
+)
+def test_group_norm_follows_its_formula(options, grouped, axes):
+    x, cut = normal(0, 2, 6, 5, 4) * 5, options.get("group_axis", 3)
+    scale, bias = affine_for(x.reshape(grouped), (cut, cut + 1))
+    norm = functools.partial(ops.group_norm, groups=2, **options)
+    actual = value_and_gradients(norm, x, scale.ravel(), bias.ravel())
+    expected = by_formula(x.reshape(grouped), scale, bias, axes)
+    assert_close(*(jax.tree.map(np.ravel, results) for results in (actual, expected)), 3e-4)
+
+
+NORMS = {
+    "layer": ops.layer_norm,
+    "group": functools.partial(ops.group_norm, groups=1),
+    "batch": lambda x, *affine, **options: ops.batch_norm(x.T, *affine, **options)[0].T,
+}
+
+
+@pytest.mark.parametrize("norm", NORMS)
+def test_a_large_offset_does_not_cancel_the_variance(norm):
+    y = jax.jit(NORMS[norm])(np.array([[10000, 10001, 10002]]))
+    np.testing.assert_allclose(y, [[-1.2247, 0, 1.2247]], atol=2e-3)
+
+
+@pytest.mark.parametrize("norm", NORMS)
+def test_bfloat16_statistics_are_float32(norm):
+    y = jax.jit(NORMS[norm])(jnp.tile(jnp.array([[100, 102]], jnp.bfloat16), 2048))
+    assert y.dtype == jnp.bfloat16
+    assert y[0, :2].tolist() == [-1, 1]
+
+
+def test_batch_statistics_span_a_named_axis():
+    x = normal(0, 2, 3, 4)
+
+    def mapped(x):
+        return jax.vmap(lambda x: ops.batch_norm(x, axis_name="parts")[0], axis_name="parts")(x)
+
+    y, (to_x, _, _) = by_formula(x, np.ones((1, 1, 4)), 0, (0, 1))
+    assert_close(value_and_gradients(mapped, x), (y, (to_x,)))
+
+
+def test_layer_norm_works_under_every_transformation():
+    reference = functools.partial(ops.layer_norm, backend="reference")
+    args = normal(0, 4, 3, 8), normal(1, 8), normal(2, 8)
+    assert_transforms(ops.layer_norm, reference, args, (True, False, False))
+
+
+def test_batch_norm_has_second_derivatives():
+    def curvature(norm):
+        slope = jax.grad(lambda x: jnp.sin(norm(x)).sum())
+        return jax.jit(jax.grad(lambda x: (slope(x) ** 2).sum()))(normal(0, 5, 3))
+
+    expected = curvature(lambda x: (x - x.mean(0)) / jnp.sqrt(x.var(0) + 1e-5))
+    assert_close(curvature(lambda x: ops.batch_norm(x)[0]), expected)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: ops.layer_norm(x, axis=2), "rank 2, got 2"),
+        (lambda x: ops.layer_norm(x, axis=(1, -1)), "distinct axes"),
+        (lambda x: ops.rms_norm(x, np.ones(2)), r"needs a scale of shape \[6\]"),
+        (lambda x: ops.group_norm(x, groups=4), r"Use one of \[1, 2, 3, 6\]"),
+        (lambda x: ops.batch_norm(x[:0]), "at least one example"),
+    ],
+)
+def test_bad_arguments_are_named(call, message):
+    with pytest.raises(ValueError, match=message):
+        call(np.zeros((2, 6)))
