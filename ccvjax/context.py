@@ -25,8 +25,9 @@ class Context:
     train: bool = False
     dtype: Any = None
     trainable: bool = True
-    # None outside every checkpointed layer. Inside one, whether activations are recomputed.
+    # The nearest `checkpoint=`, and whether any layer further out is recomputed.
     recompute: bool | None = None
+    inside_checkpoint: bool = False
     backend: str | None = None
     platform: str | None = None
     interpret: bool = False

@@ -1,6 +1,7 @@
 """A model together with the settings that `compile` was given for it."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -12,13 +13,16 @@ from jaxtyping import Array
 
 from ccvjax import context
 from ccvjax.compiler.placement import Placement
+from ccvjax.compiler.scopes import in_layer_scope
 from ccvjax.compiler.survey import survey
 from ccvjax.layers.containers import as_module, call
 from ccvjax.layers.reporting import LOSSES, METRICS
-from ccvjax.ops.arrays import is_float
+from ccvjax.ops.arrays import describe, is_float
 from ccvjax.training.objective import Terms, reported_terms
 from ccvjax.training.selectors import Selector, by_path, matching, mismatches
 from ccvjax.training.signature import rows_of
+
+_TOO_MANY_SHAPES = 8
 
 
 class Network:
@@ -35,6 +39,7 @@ class Network:
         self._placement = placement
         self._dtype = dtype
         self._compiled_under = context.current()
+        self._shapes_seen: set[str] = set()
         self._frozen: frozenset[str] | None = None
         self.survey = survey(
             lambda key, inputs: self._initialise(key, inputs, True),
@@ -100,7 +105,13 @@ class Network:
         self.check_parameters(params)
         inputs = self._placement.divided(inputs)
         rows = rows_of(inputs)
-        with nn.intercept_methods(self._frozen_statistics), self._placement.layer_outputs(rows):
+        self._count_shapes(inputs)
+        with (
+            nn.intercept_methods(self._frozen_statistics),
+            nn.override_named_call(False),
+            nn.intercept_methods(in_layer_scope),
+            self._placement.layer_outputs(rows),
+        ):
             outputs, changed = self.model.apply(
                 {"params": params, **collections},
                 *inputs,
@@ -111,6 +122,20 @@ class Network:
         changed = unfreeze(changed)
         kept = {name: _carried(old, changed.get(name, old)) for name, old in collections.items()}
         return outputs, kept, reported_terms(changed, rows)
+
+    def platform(self) -> str:
+        with self.tracing(train=False):
+            return context.platform()
+
+    def _count_shapes(self, inputs: Any) -> None:
+        if len(self._shapes_seen) < _TOO_MANY_SHAPES:
+            self._shapes_seen.add(describe(inputs))
+            if len(self._shapes_seen) == _TOO_MANY_SHAPES:
+                warnings.warn(
+                    f"This program is compiling for its {_TOO_MANY_SHAPES}th set of input shapes, "
+                    f"{describe(inputs)}. Pad the inputs to a few sizes to compile less often.",
+                    stacklevel=1,
+                )
 
     def check_parameters(self, params: Any) -> None:
         if problems := mismatches(by_path(params), by_path(self.survey.variables["params"])):

@@ -1,5 +1,6 @@
 """`compile`, and the `Program` that it returns."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,18 +10,22 @@ from flax.core import unfreeze
 from jax.sharding import Mesh
 from jaxtyping import Array
 
+from ccvjax.compiler import drawing, profiling, reports
+from ccvjax.compiler.budget import TrainingExecutable, workspace
+from ccvjax.compiler.example import Example
 from ccvjax.compiler.executable import Executable, is_tracing
 from ccvjax.compiler.network import Network
 from ccvjax.compiler.placement import place
 from ccvjax.compiler.runner import Runner
 from ccvjax.compiler.staged import Stages, Tape
 from ccvjax.compiler.steps import Steps
+from ccvjax.compiler.tables import Report
 from ccvjax.training import loop
 from ccvjax.training.batches import DataSet, require_count
 from ccvjax.training.history import History
 from ccvjax.training.objective import Objective
 from ccvjax.training.selectors import Selector, by_path, mismatches
-from ccvjax.training.signature import Signature, arrays_in
+from ccvjax.training.signature import Signature, arrays_in, spec_of
 from ccvjax.training.state import State
 from ccvjax.training.updates import Updater
 
@@ -38,6 +43,7 @@ def compile(
     devices: int | str | Mesh | None = None,
     shard_params: bool = False,
     microbatches: int = 1,
+    memory_budget: int | None = None,
     donate: bool = False,
 ) -> "Program":
     """Turns a layer, a Linen module or a function into pure functions over a `State`.
@@ -55,6 +61,8 @@ def compile(
         devices: a count, "all" or a mesh, over which each batch is divided.
         shard_params: also divide parameters, gradients and optimizer state.
         microbatches: compute each batch's gradient in this many parts.
+        memory_budget: the most bytes of workspace for a step on each device. The compiler chooses
+            what to recompute, or raises and names the least that it can reach.
         donate: let `step` and `apply_gradients` reuse, and so invalidate, the state passed in.
     """
     require_count("microbatches", microbatches)
@@ -69,7 +77,10 @@ def compile(
         updater = Updater(
             optimizer, network.survey.variables["params"], network.trainable, clip_norm
         )
-    return Program(Steps(network, objective, updater, placement, microbatches), signature, donate)
+    if memory_budget is not None:
+        require_count("memory_budget", memory_budget)
+    steps = Steps(network, objective, updater, placement, microbatches)
+    return Program(steps, signature, spec_of(arrays_in(targets)), memory_budget, donate)
 
 
 class Program:
@@ -79,14 +90,21 @@ class Program:
     work under `jax.jit`.
     """
 
-    def __init__(self, steps: Steps, signature: Signature, donate: bool) -> None:
+    def __init__(
+        self, steps: Steps, signature: Signature, targets: Any, budget: int | None, donate: bool
+    ) -> None:
         self._steps, self._signature = steps, signature
         self._network, self._placement = steps.network, steps.placement
+        self._example = Example(steps, targets)
         self._init = Executable(steps.init, self._placement)
-        self._step = Executable(steps.step, self._placement, donate_argnums=(0,) * donate)
+        self._step = TrainingExecutable(Steps.step, steps, budget, donate)
         self._run = Executable(steps.run, self._placement, static_argnums=(4, 5))
         self._stages = Stages(steps, donate)
-        self._runner = Runner(steps)
+        self._runner = Runner(steps, budget)
+        if targets is not None:
+            jax.eval_shape(steps.test, self._example.state, self._example.batch)
+        if budget is not None and self._example.can_train:
+            self._step.plan(self._example.state, self._example.batch)
 
     @property
     def model(self) -> Any:
@@ -118,7 +136,7 @@ class Program:
         self, state: State, inputs: Any, targets: Any = None
     ) -> tuple[State, dict[str, Array]]:
         """Forward, loss, backward and update in one executable. It does not wait for the result."""
-        return self._step(
+        return self._step.run(
             *self._placed(state, (self._signature.arguments(inputs), arrays_in(targets)))
         )
 
@@ -230,6 +248,49 @@ class Program:
         """The losses and metrics in test mode, with every example counted once."""
         data = DataSet(data, self._signature, batch_size, shuffle=False)
         return loop.evaluate(self._runner, state, data)
+
+    def summary(self) -> Report:
+        """Each layer with its output and parameters. Nothing runs."""
+        return reports.summary(self._network)
+
+    def explain(self) -> Report:
+        """For each layer: its lowering and why, fusions, recomputation, FLOPs and saved bytes."""
+        example, steps, plan = self._example, self._steps, None
+        if not example.knows_targets:
+            steps = dataclasses.replace(steps, objective=Objective(None, None))
+        elif example.can_train:
+            plan = self._step.plan(example.state, example.batch).recomputation
+        return reports.explain(steps, example.state, example.batch, plan)
+
+    def dot(self) -> str:
+        """The flow of data between layers, in Graphviz's language. Nothing runs."""
+        return drawing.dot(self._steps, self._example.state)
+
+    def lower(self) -> jax.stages.Lowered:
+        """The step for the example inputs, or `predict` without an optimizer, as JAX sees it."""
+        state, batch = self._example.state, self._example.batch
+        if self._steps.updater is None:
+            return self._run.lower(state.params, state.collections, batch[0], state.key, False, ())
+        self._example.require_targets()
+        return self._step.plan(state, batch).executable.lower(state, batch)
+
+    def memory(self) -> int:
+        """The bytes of workspace that `lower()` needs on each device, by XLA's own analysis."""
+        return workspace(self.lower().compile())
+
+    def profile(self, state: State, inputs: Any, targets: Any = None, repeats: int = 3) -> Report:
+        """Runs a few steps on a copy of `state`, and gives the measured time of each layer."""
+        require_count("repeats", repeats)
+        batch = (self._signature.arguments(inputs), arrays_in(targets))
+        state, batch = self._placed(self._runner.copy(state), batch)
+        compiled = self._step.plan(state, batch).executable.lower(state, batch).compile()
+
+        def run() -> State:
+            nonlocal state
+            state, _ = compiled(state, batch)
+            return state
+
+        return profiling.profile(self._network.survey, compiled.as_text() or "", run, repeats)
 
     def _placed(self, state: State, batch: Any) -> tuple[State, Any]:
         if not isinstance(state, State):

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ccvjax.compiler.budget import TrainingExecutable
 from ccvjax.compiler.executable import Executable
 from ccvjax.compiler.hosts import InStep
 from ccvjax.compiler.steps import Batch, Steps
@@ -28,9 +29,9 @@ _MOST_BATCHES_PER_CALL = 64
 
 
 class Runner:
-    def __init__(self, steps: Steps) -> None:
+    def __init__(self, steps: Steps, memory_budget: int | None) -> None:
         self._steps, self._placement = steps, steps.placement
-        self._train = Executable(self._train_stack, self._placement, donate_argnums=0)
+        self._train = TrainingExecutable(_train_stack, steps, memory_budget, donate=True).run
         self._batches_per_call = functools.cache(self._worth_stacking)
         self._test = Executable(self._test_stack, self._placement)
         self._copy = Executable(lambda state: jax.tree.map(jnp.copy, state), self._placement)
@@ -71,19 +72,20 @@ class Runner:
     def _put(self, chunk: Chunk) -> tuple[Any, Any]:
         return self._placement.put_batch(chunk.batches, axis=1), np.int32(chunk.count)
 
-    def _train_stack(self, state: State, healthy: Any, batches: Any, count: Any) -> Any:
-        def one(carry: Any, batch: Batch) -> tuple[Any, Any]:
-            state, healthy, terms = self._steps.guarded_step(*carry, batch)
-            return (state, healthy), (healthy, terms)
-
-        carry, results = _scan_first(one, (state, healthy), batches, count)
-        return *carry, *results
-
     def _test_stack(self, state: State, batches: Any, count: Any) -> Terms:
         def one(state: State, batch: Batch) -> tuple[State, Terms]:
             return state, self._steps.test(state, batch)
 
         return _scan_first(one, state, batches, count)[1]
+
+
+def _train_stack(steps: Steps, state: State, healthy: Any, batches: Any, count: Any) -> Any:
+    def one(carry: tuple[State, Any], batch: Batch) -> tuple[Any, Any]:
+        state, healthy, terms = steps.guarded_step(*carry, batch)
+        return (state, healthy), (healthy, terms)
+
+    carry, results = _scan_first(one, (state, healthy), batches, count)
+    return *carry, *results
 
 
 def _scan_first(

@@ -84,8 +84,8 @@ class Stages:
             metrics = reported.means()
             return (outputs, metrics.get(TOTAL, jnp.zeros(()))), (collections, metrics)
 
-        (outputs, _), pullback, (collections, metrics) = jax.vjp(
-            self._steps.save_memory(run), self._steps.trainable(state.params), inputs, has_aux=True
+        (outputs, _), pullback, (collections, metrics) = self._steps.vjp(
+            run, self._steps.trainable(state.params), inputs
         )
         # Returned from `jit`, a parameter would be copied.
         positions = {id(x): index for index, x in enumerate(jax.tree.leaves(state.params))}

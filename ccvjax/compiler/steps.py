@@ -9,9 +9,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from ccvjax import context
 from ccvjax.compiler.microbatches import over_microbatches
 from ccvjax.compiler.network import Network
 from ccvjax.compiler.placement import Placement
+from ccvjax.compiler.recomputation import Recomputation
+from ccvjax.compiler.scopes import LOSS, UPDATE, scope_of
 from ccvjax.layers.reporting import Term
 from ccvjax.ops.arrays import widen
 from ccvjax.training.objective import TOTAL, Objective, Terms
@@ -30,8 +33,13 @@ class Steps:
     updater: Updater | None
     placement: Placement
     microbatches: int
-    # Changes what a function saves for its backward pass, and nothing else.
-    save_memory: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda function: function
+    recomputation: Recomputation | None = None
+
+    def vjp(self, function: Callable[..., Any], *args: Any) -> tuple[Any, Any, Any]:
+        """`jax.vjp` with `has_aux`, under the options that save memory."""
+        if self.recomputation:
+            function = self.recomputation(function)
+        return jax.vjp(function, *args, has_aux=True)
 
     def init(self, key: Array, given: dict[str, Any]) -> State:
         variables = {**self.network.init(key), **given}
@@ -82,16 +90,18 @@ class Steps:
 
     def test(self, state: State, batch: Batch) -> Terms:
         with self.network.tracing(train=False):
-            return self.terms(state.params, state.collections, state.key, batch, ())[1]
+            return self.terms(state.params, state.collections, state.key, batch, False)[2]
 
     def terms(
-        self, params: Any, collections: Any, key: Array, batch: Batch, mutable: Any
-    ) -> tuple[Any, Terms]:
+        self, params: Any, collections: Any, key: Array, batch: Batch, update: bool
+    ) -> tuple[Any, Any, Terms]:
+        """The outputs, collections and terms. Call it inside `network.tracing`."""
         inputs, targets = batch
+        mutable = list(collections) if update else []
         outputs, collections, reported = self.network.run(params, collections, inputs, key, mutable)
-        return collections, self.objective.terms(
-            inputs, outputs, self.placement.divided(targets), reported
-        )
+        with scope_of(LOSS), context.inside_layer(LOSS):
+            terms = self.objective.terms(inputs, outputs, self.placement.divided(targets), reported)
+        return outputs, collections, terms
 
     def gradients(self, state: State, batch: Batch) -> tuple[Any, Any, Terms]:
         """The float32 gradients of the whole batch's loss, the new collections, and the terms."""
@@ -101,7 +111,7 @@ class Steps:
         ) -> tuple[Any, Terms]:
             params = overlaid(state.params, trainable)
             with self.network.tracing(train=True):
-                collections, terms = self.terms(params, collections, key, batch, list(collections))
+                _, collections, terms = self.terms(params, collections, key, batch, True)
             if not terms.losses:
                 raise ValueError("There is no loss to train on. Give compile a loss=.")
             return collections, terms
@@ -119,9 +129,8 @@ class Steps:
                 }
                 return Terms(shares, {}).means()[TOTAL], (changed, terms)
 
-            grads, (changed, terms) = jax.grad(self.save_memory(share_of_loss), has_aux=True)(
-                trainable
-            )
+            loss, pullback, (changed, terms) = self.vjp(share_of_loss, trainable)
+            (grads,) = pullback(jnp.ones_like(loss))
             return self.placement.settled(jax.tree.map(widen, grads)), changed, terms
 
         if self.microbatches == 1:
@@ -145,7 +154,8 @@ class Steps:
             raise ValueError("This program cannot train. Give compile an optimizer=.")
         trainable = self.trainable(state.params)
         self.updater.check_state(trainable, state.opt_state)
-        trainable, opt_state = self.updater.update(trainable, state.opt_state, grads, **extra)
+        with scope_of(UPDATE):
+            trainable, opt_state = self.updater.update(trainable, state.opt_state, grads, **extra)
         params = overlaid(state.params, trainable)
         return self.placement.settled(
             state.replace(params=params, opt_state=opt_state, step=state.step + 1)

@@ -10,10 +10,9 @@ import flax.linen as nn
 import jax
 
 from ccvjax import context
+from ccvjax.compiler.scopes import Path
 from ccvjax.training.selectors import by_path
 from ccvjax.training.signature import spec_of
-
-Path = tuple[str, ...]
 
 
 @dataclasses.dataclass
@@ -24,7 +23,7 @@ class Call:
     kind: str
     depth: int
     trainable: bool
-    inputs: Any
+    recomputed: bool
     outputs: Any = None
 
 
@@ -65,7 +64,8 @@ def survey(initialise: Callable[..., tuple[Any, Any]], *specs: Any) -> Survey:
         if about.method_name == "setup" or path is None or open_paths[-1:] == [path]:
             return method(*args, **kwargs)
         kind = type(about.module).__name__
-        call = Call(path, kind, len(open_paths), context.current().trainable, _specs(args))
+        settings = context.current()
+        call = Call(path, kind, len(open_paths), settings.trainable, bool(settings.recompute))
         calls.append(call)
         open_paths.append(path)
         try:

@@ -15,6 +15,7 @@ from jaxtyping import Array
 
 from ccvjax import context
 from ccvjax.layers.arguments import declared_kinds, is_dtype, is_integer
+from ccvjax.layers.linen import modules_in
 from ccvjax.layers.symbols import Symbol, symbols_in
 from ccvjax.ops.arrays import as_array, describe, is_float
 
@@ -36,13 +37,15 @@ class Layer(nn.Module):
 
     Every layer takes these keywords, where None inherits from the layer around it:
     `dtype` is the compute type, `trainable=False` freezes the parameters, and `checkpoint=True`
-    recomputes the layer's activations in the backward pass.
+    recomputes the layer's activations in the backward pass. `on_notify(layer, tag, payload)` is
+    the hook that `notify` calls.
     """
 
     _: dataclasses.KW_ONLY
     dtype: Any = None
     trainable: bool | None = None
     checkpoint: bool | None = None
+    on_notify: Callable[..., Any] | None = None
 
     # Whether a `dtype=` on this very layer converts all its floating-point inputs. False where
     # one of them is not data, such as box coordinates, and for containers.
@@ -92,14 +95,19 @@ class Layer(nn.Module):
     @nn.nowrap
     def checkpointed(self, function: Callable[..., Any], *inputs: Any) -> Any:
         """`function(self, *inputs)` under this layer's `checkpoint=`."""
-        recompute = context.current().recompute
-        if recompute is None:
-            return (
-                _recomputed(self, function, inputs) if self.checkpoint else function(self, *inputs)
-            )
+        if self.checkpoint and not context.current().inside_checkpoint:
+            return _recomputed(self, function, inputs)
+        recompute = context.current().recompute if self.checkpoint is None else self.checkpoint
         # JAX cannot switch recomputation off inside a region, but it can be told what to save.
-        with context.updated(recompute=recompute if self.checkpoint is None else self.checkpoint):
+        with context.updated(recompute=recompute):
             return context.kept(function(self, *context.kept(inputs)))
+
+    @nn.nowrap
+    def notify(self, tag: Any, payload: Any = None) -> None:
+        """Calls the `on_notify` hook of this layer, then those of the layers that it holds."""
+        for layer in modules_in(self):
+            if isinstance(layer, Layer) and layer.on_notify:
+                layer.on_notify(layer, tag, payload)
 
     @nn.nowrap
     def parameter(self, name: str) -> Any:
@@ -217,7 +225,7 @@ def _recomputed(module: nn.Module, function: Callable[..., Any], inputs: Any) ->
     def run(module: nn.Module, *arrays: Array) -> Any:
         rest = iter(arrays)
         merged = [next(rest) if is_array else x for x, is_array in zip(leaves, traced, strict=True)]
-        with context.updated(recompute=True):
+        with context.updated(recompute=True, inside_checkpoint=True):
             return function(module, *structure.unflatten(merged))
 
     policy = jax.checkpoint_policies.save_only_these_names(context.KEPT)

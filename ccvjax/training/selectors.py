@@ -2,12 +2,12 @@
 
 import difflib
 import fnmatch
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
 
-from ccvjax.ops.arrays import describe
+from ccvjax.ops.arrays import as_array, describe
 
 Selector = str | Sequence[str]
 
@@ -41,6 +41,22 @@ def select(params: Any, selector: Selector) -> Any:
     """A tree like `params` that is True where `selector` matches: the mask that optax takes."""
     matched = matching(by_path(params), selector)
     return jax.tree.map_with_path(lambda keys, _: path_of(keys) in matched, params)
+
+
+def get_parameters(params: Any, selector: Selector = "*") -> dict[str, Any]:
+    """The arrays that `selector` matches, by path."""
+    leaves = by_path(params)
+    matched = matching(leaves, selector)
+    return {path: x for path, x in leaves.items() if path in matched}
+
+
+def set_parameters(params: Any, values: Mapping[str, Any]) -> Any:
+    """`params` with the arrays at the paths of `values` replaced. Each keeps its shape and type."""
+    old = {path: x for path, x in by_path(params).items() if path in values}
+    new = {path: as_array(value) for path, value in values.items()}
+    if problems := mismatches(new, old):
+        raise ValueError("These values do not fit the parameters:\n  " + "\n  ".join(problems))
+    return overlaid(params, {path: x.astype(old[path].dtype) for path, x in new.items()})
 
 
 def only(tree: Any, paths: Collection[str]) -> Any:

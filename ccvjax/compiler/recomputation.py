@@ -1,0 +1,227 @@
+"""Chooses what the backward pass recomputes, so that a step holds fewer activations.
+
+The plan is made on the traced equations, so it serves any model, however it was written. They are
+cut into segments where few bytes cross. A segment keeps everything, keeps only the results of its
+matrix products, or keeps only its inputs. A `Repeat` is one segment whose every copy does so.
+"""
+
+import dataclasses
+import enum
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax.extend.core import jaxpr_as_fun, jaxprs_in_params, primitives
+
+from ccvjax import context
+from ccvjax.compiler.traces import (
+    PRODUCTS,
+    Trace,
+    has_products,
+    nested,
+    product_flops,
+    size_in_bytes,
+)
+
+# What an elementwise result costs, where most fuse with their neighbours.
+_FLOPS_PER_BYTE = 1
+_SEGMENT_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+
+
+class Keep(enum.IntEnum):
+    ALL = 0
+    PRODUCTS = 1
+    INPUTS = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Segment:
+    start: int
+    stop: int
+    # Indexed by `Keep`: the bytes held from its forward pass on, and the work done again.
+    held: tuple[int, int, int]
+    work: tuple[int, int, int]
+    # The bytes that exist again while it is recomputed.
+    rebuilt: int
+    keep: Keep = Keep.ALL
+
+
+class Recomputation:
+    """Wraps a function so that, by estimate, it holds at most `allowance` bytes of activations."""
+
+    def __init__(self, allowance: float) -> None:
+        self._allowance = allowance
+        # The latest trace and its plan.
+        self.plan: list[Segment] = []
+        self._eqns: list[Any] = []
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def planned(*args: Any) -> Any:
+            trace = Trace(function, *args)
+            self._eqns, self.plan = trace.eqns, _Planner(trace).cheapest(self._allowance)
+            return trace.run(
+                (s.start, s.stop, _function(trace, s.start, s.stop, s.keep)) for s in self.plan
+            )
+
+        return planned
+
+    def estimate(self) -> int:
+        return max(_footprints(self.plan), default=0)
+
+    def decisions(self) -> tuple[tuple[int, int, Keep], ...]:
+        return tuple((s.start, s.stop, s.keep) for s in self.plan if s.keep)
+
+    def recomputed_scopes(self) -> Iterator[str]:
+        """The named scopes of each equation that runs again."""
+        for start, stop, keep in self.decisions():
+            for eqn in self._eqns[start:stop]:
+                kept_whole = keep is Keep.PRODUCTS and not _is_loop(eqn) and has_products([eqn])
+                for inner, _, scope in () if kept_whole else nested(eqn):
+                    if keep is Keep.INPUTS or not product_flops(inner):
+                        yield scope
+
+
+class _Planner:
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        count = len(trace.eqns)
+        self._saved = trace.saved
+        self._products = [has_products([eqn]) for eqn in trace.eqns]
+        self._work = [_work(eqn) for eqn in trace.eqns]
+        self._loops = {i: self._loop_segment(i) for i in range(count) if _is_loop(trace.eqns[i])}
+
+        self._new_bytes = trace.saved_bytes()
+
+        changes = [0] * (count + 1)
+        for index, eqn in enumerate(trace.eqns):
+            for v in eqn.outvars:
+                changes[index] += size_in_bytes(v)
+                changes[int(min(trace.last_use.get(v, index), count))] -= size_in_bytes(v)
+        # The bytes that cross a cut after each equation.
+        self._crossing = list(itertools.accumulate(changes))
+
+    def cheapest(self, allowance: float) -> list[Segment]:
+        """The plan with the least work among those that fit, or else the smallest."""
+        total = sum(size for i, size in enumerate(self._new_bytes) if i not in self._loops)
+        plans = [_relieved(self._segments(total / count), allowance) for count in _SEGMENT_COUNTS]
+
+        def rank(plan: list[Segment]) -> tuple[float, int]:
+            return max(allowance, *_footprints(plan), 0), sum(s.work[s.keep] for s in plan)
+
+        return min(plans, key=rank)
+
+    def _segments(self, size: float) -> list[Segment]:
+        segments, start, count = [], 0, len(self._saved)
+        while start < count:
+            segment = self._loops.get(start) or self._segment(start, self._cut(start, size))
+            segments.append(segment)
+            start = segment.stop
+        return segments
+
+    def _cut(self, start: int, size: float) -> int:
+        """The narrowest place to end a segment that saves about `size` bytes."""
+        saved, places = 0, []
+        for index in range(start, len(self._saved)):
+            if index in self._loops:
+                return index
+            saved += self._new_bytes[index]
+            if saved > 1.3 * size and index > start:
+                return 1 + min(reversed(places or [index - 1]), key=self._crossing.__getitem__)
+            if saved >= 0.6 * size:
+                places.append(index)
+        return len(self._saved)
+
+    def _segment(self, start: int, stop: int) -> Segment:
+        inside = range(start, stop)
+        inputs = set(self._trace.inputs(start, stop)).difference(self._trace.given)
+        saved = frozenset().union(*(self._saved[i].variables for i in inside))
+        everything = _bytes(saved) + sum(self._saved[i].inner_bytes for i in inside)
+        results = {v for i in inside if self._products[i] for v in self._trace.eqns[i].outvars}
+        results -= set(self._trace.outputs(start, stop)) - saved
+        products = _bytes(inputs | results)
+        products += sum(self._saved[i].inner_bytes for i in inside if self._products[i])
+        cheap = sum(self._work[i] for i in inside if not self._products[i])
+        work = (0, cheap, sum(self._work[start:stop]))
+        return Segment(start, stop, (everything, products, _bytes(inputs)), work, everything)
+
+    def _loop_segment(self, index: int) -> Segment:
+        eqn = self._trace.eqns[index]
+        saved = [self._saved[index]] + [
+            self._trace.saved_by(index, _function(self._trace, index, index + 1, keep))
+            for keep in (Keep.PRODUCTS, Keep.INPUTS)
+        ]
+        everything, products, inputs = (_bytes(x.variables) + x.inner_bytes for x in saved)
+        cheap = self._work[index] - sum(times * product_flops(x) for x, times, _ in nested(eqn))
+        work = (0, cheap, self._work[index])
+        rebuilt = everything // eqn.params["length"]
+        return Segment(index, index + 1, (everything, products, inputs), work, rebuilt)
+
+
+def _relieved(segments: list[Segment], allowance: float) -> list[Segment]:
+    """Gives up the bytes that are cheapest to recompute, until the rest fit or nothing helps."""
+    while segments and (peak := max(footprints := _footprints(segments))) > allowance:
+        fullest = footprints.index(peak)
+        options = [
+            ((s.work[keep] - s.work[s.keep]) / freed, index, keep)
+            for index, s in enumerate(segments[: fullest + 1])
+            for keep in Keep
+            if (freed := s.held[s.keep] - s.held[keep]) > 0
+            and (index < fullest or s.rebuilt < s.held[Keep.ALL])
+        ]
+        if not options:
+            break
+        _, index, keep = min(options)
+        segments[index] = dataclasses.replace(segments[index], keep=keep)
+    return segments
+
+
+def _footprints(segments: list[Segment]) -> list[int]:
+    """The bytes held during each segment's backward pass."""
+    before = itertools.accumulate((s.held[s.keep] for s in segments), initial=0)
+
+    def own(s: Segment) -> int:
+        whole_at_once = s.rebuilt == s.held[Keep.ALL]
+        return s.held[Keep.ALL] if whole_at_once or not s.keep else s.held[s.keep] + s.rebuilt
+
+    return [earlier + own(s) for earlier, s in zip(before, segments, strict=False)]
+
+
+def _function(trace: Trace, start: int, stop: int, keep: Keep) -> Callable[..., Any]:
+    if keep is Keep.ALL:
+        return trace.stretch(start, stop)
+    eqn, policy = trace.eqns[start], _POLICIES[keep]
+    if not _is_loop(eqn):
+        return jax.checkpoint(trace.stretch(start, stop), policy=policy)
+    body = eqn.params["jaxpr"]
+    copy = jax.checkpoint(jaxpr_as_fun(body), policy=policy, prevent_cse=False)
+    params = {**eqn.params, "jaxpr": jax.make_jaxpr(copy)(*body.in_avals)}
+    return trace.stretch(start, stop, [eqn.replace(params=params)])
+
+
+def _is_product(primitive: Any, *_: Any, **params: Any) -> bool:
+    if primitive in PRODUCTS:
+        return True
+    return any(has_products(body.eqns) for body in jaxprs_in_params(params))
+
+
+_marked = jax.checkpoint_policies.save_only_these_names(context.KEPT)
+_POLICIES = {
+    Keep.INPUTS: _marked,
+    Keep.PRODUCTS: jax.checkpoint_policies.save_from_both_policies(_marked, _is_product),
+}
+
+
+def _is_loop(eqn: Any) -> bool:
+    return eqn.primitive is primitives.scan_p and eqn.params["length"] > 1
+
+
+def _work(eqn: Any) -> int:
+    return sum(
+        times * (product_flops(inner) or _FLOPS_PER_BYTE * _bytes(inner.outvars))
+        for inner, times, _ in nested(eqn)
+    )
+
+
+def _bytes(values: Any) -> int:
+    return sum(map(size_in_bytes, values))
