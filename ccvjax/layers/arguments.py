@@ -1,7 +1,8 @@
-"""Tells whether a layer's arguments are of the kinds that its fields declare."""
+"""Compares a layer's arguments and inputs with what its fields and its `forward` declare."""
 
 import dataclasses
 import functools
+import inspect
 import numbers
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -41,6 +42,7 @@ _KINDS: list[tuple[Any, Test, str]] = [
     (float, is_number, "a number"),
     (Sequence[int], are_integers, "a list of integers"),
     (int | Sequence[int], lambda x: is_integer(x) or are_integers(x), "one or more integers"),
+    (Callable[..., Any], callable, "callable"),
     (Hashable, lambda x: isinstance(x, Hashable), "a name"),
 ]
 
@@ -56,6 +58,19 @@ def declared_kinds(layer: type) -> list[tuple[str, Test, str]]:
             elif field.type == annotation | None:
                 kinds.append((field.name, _or_none(test), f"{expected}, or None"))
     return kinds
+
+
+def require_callable_with(forward: Callable[..., Any], inputs: Any, options: Any) -> None:
+    """Python's own message for the wrong number of inputs counts `self`, and names none."""
+    signature = inspect.signature(forward)
+    try:
+        signature.bind(*inputs, **options)
+    except TypeError as error:
+        needed = ", ".join(
+            name if parameter.default is parameter.empty else f"{name}={parameter.default!r}"
+            for name, parameter in signature.parameters.items()
+        )
+        raise TypeError(f"It takes the inputs ({needed}): {error}.") from None
 
 
 def _or_none(test: Test) -> Test:

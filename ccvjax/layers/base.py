@@ -14,7 +14,7 @@ from flax.errors import FlaxError
 from jaxtyping import Array
 
 from ccvjax import context
-from ccvjax.layers.arguments import declared_kinds, is_dtype, is_integer
+from ccvjax.layers.arguments import declared_kinds, is_dtype, is_integer, require_callable_with
 from ccvjax.layers.linen import modules_in
 from ccvjax.layers.symbols import Symbol, symbols_in
 from ccvjax.ops.arrays import as_array, describe, is_float
@@ -63,8 +63,8 @@ class Layer(nn.Module):
 
     def __post_init__(self) -> None:
         # Annotations on a user's own layer may be meant more loosely.
-        is_ours = type(self).__module__.startswith("ccvjax.")
-        for name, test, expected in declared_kinds(type(self) if is_ours else Layer):
+        checked: type = type(self) if type(self).__module__.startswith("ccvjax.") else Layer
+        for name, test, expected in declared_kinds(checked):
             self.require(test(getattr(self, name)), name, expected)
         if self.dtype is not None and self.takes_any_dtype:
             self.require(is_dtype(self.dtype), "dtype", "a numeric type")
@@ -127,7 +127,11 @@ class Layer(nn.Module):
     def _run(self, *inputs: Any, **options: Any) -> Any:
         if self.converts_inputs and self.dtype is not None:
             inputs = tuple(x.astype(self.dtype) if is_float(x) else x for x in inputs)
-        return self.forward(*inputs, **options)
+        try:
+            return self.forward(*inputs, **options)
+        except TypeError:
+            require_callable_with(self.forward, inputs, options)
+            raise
 
     @nn.nowrap
     @contextlib.contextmanager

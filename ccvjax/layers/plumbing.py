@@ -133,9 +133,6 @@ class Debug(Layer):
 
     function: Callable[..., Any]
 
-    def check(self) -> None:
-        self.require(callable(self.function), "function", "callable")
-
     def forward(self, *inputs: Any) -> Array:
         arrays = operands(inputs)
         if not self.is_initializing():

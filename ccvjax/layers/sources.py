@@ -96,7 +96,6 @@ class CmdExec(Layer):
     converts_inputs: ClassVar[bool] = False
 
     def check(self) -> None:
-        self.require(callable(self.op), "op", "callable")
         for field in ("params", "constants"):
             entries = {} if getattr(self, field) is None else getattr(self, field)
             valid = isinstance(entries, Mapping) and all(isinstance(key, str) for key in entries)

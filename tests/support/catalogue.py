@@ -21,7 +21,7 @@ class Example:
     # Inputs that must be refused, and how the error says what is needed. A layer that takes any
     # shape has none, and is given one input too many.
     wrong_inputs: list[Any] | None = None
-    need: str = "positional argument"
+    need: str = "takes the inputs"
     # Inputs that are positions, not data: they have no gradient and stay float32.
     coordinates: tuple[int, ...] = ()
     # The type of its floating-point results, where that is not the type of its inputs.
