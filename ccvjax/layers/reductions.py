@@ -1,5 +1,6 @@
 """Reductions. As in ccv, a reduced axis stays, with size 1."""
 
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -73,16 +74,21 @@ class ReduceNorm2(Reduction):
 class IndexReduction(Reduction):
     axis: int = -1
 
+    @nn.nowrap
+    def locate(self, find: Callable[..., Array], x: Array) -> Int[Array, "..."]:
+        options = {**self.over(x), "axis": self.axis}
+        return find(x, **options).astype(jnp.int32)
+
 
 class Argmax(IndexReduction):
     """The int32 index of the maximum along `axis`. The first wins a tie, and NaN beats all."""
 
     def forward(self, x: Array) -> Int[Array, "..."]:
-        return x.argmax(**self.over(x) | {"axis": self.axis}).astype(jnp.int32)
+        return self.locate(jnp.argmax, x)
 
 
 class Argmin(IndexReduction):
     """The int32 index of the minimum along `axis`. The first wins a tie, and NaN beats all."""
 
     def forward(self, x: Array) -> Int[Array, "..."]:
-        return x.argmin(**self.over(x) | {"axis": self.axis}).astype(jnp.int32)
+        return self.locate(jnp.argmin, x)
