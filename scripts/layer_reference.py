@@ -17,8 +17,8 @@ INTRODUCTION = """\
 Layers are in `ccvjax.layers`, the functions that they call in `ccvjax.ops`, and the rest in
 `ccvjax.losses` and `ccvjax.optimizers`. [From ccv](from-ccv.md) maps ccv's names to these.
 
-Every layer is a Linen module, and takes these keywords besides those listed with it. For the last
-three, the default of None inherits from the enclosing layer.
+Every layer is a Linen module, and takes these keywords besides those listed with it. `dtype`,
+`trainable` and `checkpoint` default to None, which inherits from the enclosing layer.
 
 | Keyword | Meaning |
 |---|---|
@@ -26,9 +26,10 @@ three, the default of None inherits from the enclosing layer.
 | `dtype` | the compute type; parameters keep their own |
 | `trainable` | False freezes its parameters |
 | `checkpoint` | True recomputes its activations in the backward pass |
+| `on_notify` | a hook `(layer, tag, payload)` that `model.notify(tag, payload)` calls |
 """
 # Those of every layer, and the two that `Model` fills in itself.
-UNLISTED_KEYWORDS = ("dtype", "trainable", "checkpoint", "layers", "graph")
+UNLISTED_KEYWORDS = ("dtype", "trainable", "checkpoint", "on_notify", "layers", "graph")
 
 
 class Shown(str):
@@ -55,7 +56,8 @@ def signature(function: Any, hidden: tuple[str, ...] = ()) -> str:
 def entry(module: ModuleType, name: str) -> str:
     member = getattr(module, name)
     if inspect.isclass(member) and issubclass(member, cx.Layer):
-        usage = f"`{name}{signature(member, UNLISTED_KEYWORDS)}`, called on `{signature(member.forward)}`"
+        arguments, inputs = signature(member, UNLISTED_KEYWORDS), signature(member.forward)
+        usage = f"`{name}{arguments}`, called on `{inputs}`"
     else:
         usage = f"`{module.__name__.rpartition('.')[2]}.{name}{signature(member)}`"
     return f"### {name}\n\n{usage}\n\n{inspect.cleandoc(member.__doc__)}\n"
