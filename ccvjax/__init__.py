@@ -1,9 +1,10 @@
 """ccv's model API as a functional model compiler on JAX, Flax and optax."""
 
 from ccvjax import layers, ops
+from ccvjax.compiler.export import export
 from ccvjax.compiler.program import Program, compile
 from ccvjax.context import backend, is_training
-from ccvjax.io.entry import load, save
+from ccvjax.io.entry import convert, load, save
 from ccvjax.io.tensors import FileFormatError
 from ccvjax.layers import Dynamic, Model, Sequential
 from ccvjax.layers.base import Layer
@@ -30,6 +31,8 @@ __all__ = [
     "add_metric",
     "backend",
     "compile",
+    "convert",
+    "export",
     "is_training",
     "layers",
     "load",

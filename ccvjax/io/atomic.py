@@ -1,7 +1,6 @@
 """Replaces a file so that a crash or a full disk leaves its old contents or its new ones."""
 
 import contextlib
-import glob
 import os
 import secrets
 import stat
@@ -52,9 +51,13 @@ def taking_turns(path: Path) -> Iterator[None]:
         yield
 
 
+def is_draft(path: Path) -> bool:
+    return path.match(".ccvjax-*.partial")
+
+
 def _remove_abandoned(folder: Path, stem: str) -> None:
     """A draft with contents that nobody holds a lock on is what a killed save left."""
-    for draft in folder.glob(f"{glob.escape(stem)}*.partial"):
+    for draft in folder.glob(f"{stem}*.partial"):
         with _opened(draft) as descriptor, contextlib.suppress(OSError):
             if draft.stat().st_size and _lock(descriptor, wait=False):
                 draft.unlink()

@@ -2,15 +2,16 @@
 
 import collections
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ccvjax.io.tensors import Tensor, allocate, each_array
+from ccvjax.io.tensors import Tensor, allocate, copy_into, each_array
 from ccvjax.ops.arrays import describe, is_float
-from ccvjax.training.selectors import overlaid, path_of
+from ccvjax.training.selectors import mismatches, overlaid, path_of
 from ccvjax.training.state import State
 
 
@@ -36,6 +37,17 @@ def as_tensor(x: Any) -> Tensor:
         raise TypeError(f"{describe(x)} holds no plain numbers, so it cannot be saved as weights.")
     dtype = x.dtype if x.dtype.isnative else x.dtype.newbyteorder("=")
     return Tensor(x.shape, dtype, lambda: np.asarray(x, dtype))
+
+
+def as_dtype(tensors: Mapping[str, Tensor], dtype: Any) -> dict[str, Tensor]:
+    """Floats in `dtype`, but for batch statistics, which need their range."""
+
+    def cast(name: str, tensor: Tensor) -> Tensor:
+        if not is_float(tensor) or name.startswith("batch_stats/"):
+            return tensor
+        return Tensor(tensor.shape, np.dtype(dtype), lambda: converted(name, tensor.read(), dtype))
+
+    return {name: cast(name, tensor) for name, tensor in tensors.items()}
 
 
 def spans_hosts(leaves: Mapping[str, Any]) -> bool:
@@ -66,13 +78,19 @@ def write_once(leaves: Mapping[str, Any], write: Callable[[dict[str, Tensor]], N
         raise RuntimeError("Process 0 could not save the file. Its own error says why.")
 
 
-def type_mismatches(got: Mapping[str, Any], needed: Mapping[str, Any]) -> list[str]:
-    """Floats load into floats of any width, and integers into integers."""
+def require_fit(path: Path, problems: list[str], advice: str) -> None:
+    if problems:
+        lines = "\n  ".join(problems)
+        raise ValueError(f"{path} does not fit the model:\n  {lines}\n{advice}")
+
+
+def misfits(got: dict[str, Any], needed: dict[str, Any]) -> list[str]:
+    """A line for each mismatch. Floats load into any floats, and integers into any integers."""
 
     def kind(x: Any) -> str:
         return "f" if is_float(x) else x.dtype.kind.replace("u", "i")
 
-    return [
+    return mismatches(got, needed) + [
         f"wrong type: {name} is {describe(x)}, needs {needed[name].dtype}"
         for name, x in got.items()
         if name in needed and kind(x) != kind(needed[name])
@@ -83,7 +101,9 @@ def filled(like: Any, tensors: Mapping[str, Tensor], progress: bool | None) -> A
     """`like` with these tensors in place of its own, in its types and on its devices."""
     leaves = named_leaves(like)
 
-    def place(name: str, array: np.ndarray) -> Any:
+    def place(name: str, array: Any) -> Any:
+        if isinstance(array, jax.Array):
+            return array
         return placed(converted(name, array, leaves[name].dtype), leaves[name])
 
     arrays = each_array("Loading", tensors, progress, place)
@@ -97,9 +117,10 @@ def converted(name: str, array: np.ndarray, dtype: Any) -> np.ndarray:
     """`array` in row-major order and in `dtype`, which may round a value but must hold it."""
     if array.dtype == dtype and array.flags.c_contiguous:
         return array
-    result = allocate(array.shape, dtype)
     with np.errstate(over="ignore", invalid="ignore"):
-        np.copyto(result, array, casting="unsafe")
+        result = copy_into(allocate(array.shape, dtype), array)
+        if array.dtype == dtype or array.dtype.kind == "c":
+            return result
         if not is_float(array):
             lost = result != array
         elif float(jnp.finfo(dtype).max) < float(jnp.finfo(array.dtype).max):
@@ -114,8 +135,12 @@ def converted(name: str, array: np.ndarray, dtype: Any) -> np.ndarray:
 def placed(array: np.ndarray, like: Any) -> Any:
     if isinstance(like, np.ndarray):
         return array
-    # An array that JAX was free to place stays free, or each of its uses would compile again.
-    if like.sharding is None or not getattr(like, "committed", True):
+    if (sharding := pinned_sharding(like)) is None:
         return jax.device_put(array).block_until_ready()
-    parts = jax.make_array_from_callback(array.shape, like.sharding, lambda index: array[index])
+    parts = jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
     return parts.block_until_ready()
+
+
+def pinned_sharding(like: Any) -> jax.sharding.Sharding | None:
+    """None where JAX was free to place `like`. Pinning it would make its every use compile anew."""
+    return getattr(like, "sharding", None) if getattr(like, "committed", True) else None

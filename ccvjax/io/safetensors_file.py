@@ -5,8 +5,10 @@ then copies from it, which doubles the resident size. Here it only has the last 
 """
 
 import contextlib
+import dataclasses
 import functools
 import json
+import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,6 +20,9 @@ import safetensors
 
 from ccvjax.io.atomic import replacing
 from ccvjax.io.tensors import (
+    NCHW,
+    NHWC,
+    VERSION_KEY,
     Contents,
     FileFormatError,
     Tensor,
@@ -26,11 +31,14 @@ from ccvjax.io.tensors import (
     bytes_of,
     each_array,
     fill,
+    json_object,
     require_version,
 )
 
-VERSION_KEY, VERSION = "ccvjax_version", 1
+FORMAT, VERSION = "safetensors", 1
 _METADATA = "__metadata__"
+# This prefix and a tensor's name hold "NCHW" where ccv's store had that tag.
+_FORMAT_OF = "ccv_format:"
 _LONGEST_HEADER = 100_000_000
 _DTYPES = {
     "BOOL": np.dtype(bool),
@@ -53,7 +61,8 @@ def write(
         raise ValueError(f"safetensors keeps the name {_METADATA} for itself.")
     # Widest first, so that every tensor is aligned for a reader that maps the file.
     tensors = dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
-    header: dict[str, Any] = {_METADATA: {**metadata, VERSION_KEY: str(VERSION)}}
+    tags = {_FORMAT_OF + name: "NCHW" for name, x in tensors.items() if x.format == NCHW}
+    header: dict[str, Any] = {_METADATA: {**metadata, **tags, VERSION_KEY: str(VERSION)}}
     end = 0
     for name, tensor in tensors.items():
         if tensor.dtype not in _CODES:
@@ -77,7 +86,7 @@ def read(path: Path, files: contextlib.ExitStack) -> Contents:
             raise FileFormatError(
                 f"it is truncated: its header needs {8 + length} bytes, and the file has {size}."
             )
-        header = _json_object(file.read(length), "header")
+        header = json_object(file.read(length), "header")
         metadata = header.pop(_METADATA, None) or {}
         tensors = {
             name: _tensor(path, file, name, entry, 8 + length, size)
@@ -88,14 +97,17 @@ def read(path: Path, files: contextlib.ExitStack) -> Contents:
         except safetensors.SafetensorError as error:
             raise FileFormatError(f"it is damaged: {error}") from None
         require_version(metadata.get(VERSION_KEY, VERSION), VERSION)
-    return Contents("safetensors", tensors, metadata)
+    for name, tensor in tensors.items():
+        tag = NCHW if metadata.pop(_FORMAT_OF + name, None) == "NCHW" else NHWC
+        tensors[name] = dataclasses.replace(tensor, format=tag)
+    return Contents(FORMAT, tensors, metadata)
 
 
 def read_shards(path: Path, files: contextlib.ExitStack) -> Contents:
     """The files that an index such as `model.safetensors.index.json` lists."""
     tensors = {}
     with blaming(path), open(path, "rb") as file:
-        homes = _json_object(file.read(_LONGEST_HEADER), "text").get("weight_map")
+        homes = json_object(file.read(_LONGEST_HEADER), "text").get("weight_map")
         if not isinstance(homes, dict):
             raise FileFormatError("it is JSON, but has no weight_map, so it is no index of shards.")
     shard = functools.cache(lambda home: read(path.parent / home, files).tensors)
@@ -117,21 +129,6 @@ def read_shards(path: Path, files: contextlib.ExitStack) -> Contents:
     return Contents("sharded safetensors", tensors, {})
 
 
-def _json_object(text: bytes, what: str) -> dict[str, Any]:
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(result := dict(pairs)) < len(pairs):
-            raise ValueError("a name occurs twice")
-        return result
-
-    try:
-        value = json.loads(text.decode(), object_pairs_hook=without_repeats)
-    except (ValueError, RecursionError) as error:
-        raise FileFormatError(f"its {what} is damaged: {error}.") from None
-    if not isinstance(value, dict):
-        raise FileFormatError(f"its {what} is not a JSON object.")
-    return value
-
-
 def _tensor(path: Path, file: BinaryIO, name: str, entry: Any, base: int, size: int) -> Tensor:
     def read() -> np.ndarray:
         with blaming(path, name):
@@ -148,6 +145,8 @@ def _tensor(path: Path, file: BinaryIO, name: str, entry: Any, base: int, size: 
         if code not in _DTYPES:
             raise FileFormatError(f"its type {code} is not one of {', '.join(_DTYPES)}.")
         tensor = Tensor(tuple(shape), _DTYPES[code], read)
+        if math.prod(filter(None, shape)) >= 2**59:
+            raise FileFormatError(f"its shape {shape} claims more than any file holds.")
         if end - start != tensor.nbytes:
             raise FileFormatError(
                 f"{tensor.dtype}{shape} needs {tensor.nbytes} bytes, but it has {end - start}."

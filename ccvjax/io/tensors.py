@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
+import json
 import math
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -13,6 +14,10 @@ import numpy as np
 
 # JAX's CPU runtime adopts a buffer with this alignment instead of copying it.
 _ALIGNMENT = 64
+_TILE = 256
+VERSION_KEY = "ccvjax_version"
+# ccv's format tags.
+NCHW, NHWC = 1, 2
 
 
 class FileFormatError(ValueError):
@@ -29,6 +34,9 @@ class Tensor:
     codec: str = "none"
     # None where it is `nbytes`.
     stored_bytes: int | None = None
+    format: int = NHWC
+    # Why it cannot be read. That stops only a load which needs it.
+    fault: FileFormatError | None = None
 
     @property
     def nbytes(self) -> int:
@@ -64,6 +72,21 @@ def require_version(found: Any, newest: int) -> None:
         )
 
 
+def json_object(text: bytes, what: str) -> dict[str, Any]:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(result := dict(pairs)) < len(pairs):
+            raise ValueError("a name occurs twice")
+        return result
+
+    try:
+        value = json.loads(text.decode(), object_pairs_hook=without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise FileFormatError(f"its {what} is damaged: {error}.") from None
+    if not isinstance(value, dict):
+        raise FileFormatError(f"its {what} is not a JSON object.")
+    return value
+
+
 def allocate(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.empty(size + _ALIGNMENT, np.uint8)
@@ -73,7 +96,49 @@ def allocate(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
 
 def bytes_of(array: np.ndarray) -> np.ndarray:
     """The elements in row-major order, as a view if they lie that way already."""
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    if not array.flags.c_contiguous:
+        array = copy_into(allocate(array.shape, array.dtype), array)
+    return array.reshape(-1).view(np.uint8)
+
+
+def copy_into(result: np.ndarray, array: np.ndarray) -> np.ndarray:
+    if array.ndim < 2 or array.strides[-1] == array.itemsize:
+        np.copyto(result, array, casting="unsafe")
+        return result
+    # A transposing copy is several times faster in strips that stay in the cache.
+    for start in range(0, array.shape[-1], _TILE):
+        strip = np.s_[..., start : start + _TILE]
+        np.copyto(result[strip], array[strip], casting="unsafe")
+    return result
+
+
+def stacked(pieces: Mapping[tuple[int, ...], Tensor]) -> Tensor:
+    """One tensor from pieces of one shape, under every index of its leading axes."""
+    if () in pieces:
+        return pieces[()]
+    counts = tuple(max(indices) + 1 for indices in zip(*pieces, strict=True))
+    shape = counts + next(iter(pieces.values())).shape
+    dtypes = {piece.dtype for piece in pieces.values()}
+    dtype = dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float64)
+
+    def read() -> np.ndarray:
+        result = allocate(shape, dtype)
+        for index, piece in pieces.items():
+            copy_into(result[(*index, ...)], piece.read())
+        return result
+
+    return Tensor(shape, dtype, read)
+
+
+def transposed(tensor: Tensor, axes: Sequence[int]) -> Tensor:
+    shape = tuple(tensor.shape[axis] for axis in axes)
+    return Tensor(shape, tensor.dtype, lambda: tensor.read().transpose(axes))
+
+
+def require_sound(tensors: Iterable[Tensor]) -> None:
+    for tensor in tensors:
+        if tensor.fault:
+            raise tensor.fault
 
 
 def fill(array: np.ndarray, file: BinaryIO, offset: int) -> np.ndarray:
@@ -102,6 +167,7 @@ def each_array(
     verb: str, tensors: Mapping[str, Tensor], progress: bool | None, use: Callable[..., Any]
 ) -> dict[str, Any]:
     """`use(name, array)` for each tensor, with one array in memory at a time."""
+    require_sound(tensors.values())
     results = {}
     with progress_bar(verb, tensors, progress) as bar:
         for name, tensor in tensors.items():
