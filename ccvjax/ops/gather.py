@@ -50,7 +50,9 @@ def scatter_add(
     error, or makes the whole result NaN if it is traced.
     """
     x = as_array(x)
-    indices, valid = checked_indices(indices, bincount)
+    _, valid = checked_indices(indices, bincount)
+    # Unchecked, which saves a pass: the scatter drops a bad index.
+    indices = as_array(indices).astype(jnp.int32)
     if x.shape[: indices.ndim] != indices.shape:
         raise ValueError(
             f"scatter_add needs one index for each row, so indices with the leading axes of "
@@ -60,7 +62,7 @@ def scatter_add(
     start = jnp.where(
         valid.all(), jnp.zeros((bincount, *x.shape[indices.ndim :]), rows.dtype), _poison(x)
     )
-    y = start.at[indices].add(rows, mode="promise_in_bounds", wrap_negative_indices=False)
+    y = start.at[indices].add(rows, mode="drop", wrap_negative_indices=False)
     return y.astype(x.dtype)
 
 

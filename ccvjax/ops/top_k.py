@@ -1,15 +1,21 @@
 """The smallest or largest elements along an axis."""
 
-import functools
+import math
+from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, ArrayLike, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from ccvjax.ops.arrays import as_array, describe, is_float, widen
-from ccvjax.ops.dispatch import Lowering, dispatch
+from ccvjax.ops.dispatch import Lowering, dispatch, unless_cpu
+from ccvjax.ops.sharding import varying_like
 
 __all__ = ["partition"]
+
+Rows = Float[Array, "rows n"]
+Indices = Int[Array, "rows count"]
 
 
 def partition(
@@ -26,12 +32,73 @@ def partition(
             f"partition needs an axis {axis} with at least kth={kth} elements, and kth above 0, "
             f"got {describe(x)}."
         )
-    lowerings = [Lowering("reference", "top_k", functools.partial(_top_k, count=kth))]
     rows = jnp.moveaxis(x, axis, -1)
-    keys = _keys(lax.stop_gradient(rows), descending)
-    indices = dispatch("partition", lowerings, (keys,), backend=backend)
-    values = jnp.take_along_axis(rows, indices, -1)
-    return jnp.moveaxis(values, -1, axis), jnp.moveaxis(indices, -1, axis)
+    n = rows.shape[-1]
+    method = _fastest(rows.size // n, n, kth)
+
+    def tuned(rows: Array) -> Array:
+        return method(rows.reshape(-1, n), kth, descending).reshape(*rows.shape[:-1], kth)
+
+    lowerings = [
+        Lowering(
+            "xla",
+            method.__name__.replace("_", " ").strip(),
+            tuned,
+            cannot=None if is_float(x) and x.itemsize <= 4 else "it is for 16- and 32-bit floats",
+            slower=unless_cpu(),
+        ),
+        Lowering("reference", "top_k", lambda rows: _by_heap(rows, kth, descending)),
+    ]
+    args = (lax.stop_gradient(rows),)
+    indices = dispatch("partition", lowerings, args, backend=backend, batched=(x.ndim > 1,))
+    return jnp.moveaxis(_take(rows, indices), -1, axis), jnp.moveaxis(indices, -1, axis)
+
+
+def _fastest(rows: int, n: int, count: int) -> Callable[[Rows, int, bool], Indices]:
+    if n >= 64 * count and rows * n >= 2**16:
+        return _by_groups
+    # Nanoseconds, fitted to measurements.
+    heap = rows * (1.2 * n + 7 * math.log2(count) * count * (1 + math.log(n / count)))
+    insertion = n * (800 + 0.35 * rows * count)
+    return _by_insertion if insertion < heap else _by_heap
+
+
+def _by_heap(x: Array, count: int, descending: bool) -> Array:
+    return lax.top_k(_keys(x, descending), count)[1]
+
+
+def _by_groups(x: Rows, count: int, descending: bool) -> Indices:
+    """The best `count` lie in the `count` groups of neighbours that have the best maxima."""
+    rows, n = x.shape
+    # XLA would reduce a group of more than 32 in several slow passes.
+    size = min(32, 1 << (n // count).bit_length() // 2)
+    groups = n // size
+    # In integers, because XLA's maximum along an axis of floats can lose a NaN.
+    ranks = _ranks(x[:, : groups * size].reshape(rows, groups, size), descending)
+    maxima = _flip_negatives(ranks.max(-1)).view(jnp.float32)
+    # Back in their order, so that ties still go to the lower index.
+    best = jnp.sort(_fastest(rows, groups, count)(maxima, count, True))
+    members = best[..., None] * size + jnp.arange(size, dtype=jnp.int32)
+    rest = jnp.broadcast_to(jnp.arange(groups * size, n, dtype=jnp.int32), (rows, n % size))
+    candidates = jnp.concatenate([members.reshape(rows, count * size), rest], axis=1)
+    method = _fastest(*candidates.shape, count)
+    return _take(candidates, method(_take(x, candidates), count, descending))
+
+
+def _by_insertion(x: Rows, count: int, descending: bool) -> Indices:
+    """Inserts one column at a time into sorted lists. It has no branch, so rows fill the vectors."""
+    limits = jnp.iinfo(jnp.int32)
+
+    def insert(lists: tuple[Array, Array], column: tuple[Array, Array]) -> tuple[Any, None]:
+        (best, places), (new, place) = lists, column
+        ahead = lax.pad(best, jnp.int32(limits.max), [(1, -1, 0), (0, 0, 0)])
+        places_ahead = lax.pad(places, jnp.int32(0), [(1, -1, 0), (0, 0, 0)])
+        places = jnp.where(new > ahead, places_ahead, jnp.where(new > best, place, places))
+        return (jnp.maximum(best, jnp.minimum(new, ahead)), places), None
+
+    columns = _ranks(x, descending).T, jnp.arange(x.shape[1], dtype=jnp.int32)
+    empty = varying_like(jnp.full((count, len(x)), limits.min, jnp.int32), x)
+    return lax.scan(insert, (empty, empty), columns)[0][1].T
 
 
 def _keys(x: Array, descending: bool) -> Array:
@@ -43,5 +110,16 @@ def _keys(x: Array, descending: bool) -> Array:
     return jnp.where(jnp.isnan(keys), jnp.nan, jnp.where(keys == 0, 0, keys))
 
 
-def _top_k(keys: Array, count: int) -> Array:
-    return lax.top_k(keys, count)[1]
+def _ranks(x: Array, descending: bool) -> Array:
+    """The keys of floats as integers of the same order."""
+    return _flip_negatives(_keys(x, descending).view(jnp.int32))
+
+
+def _flip_negatives(bits: Array) -> Array:
+    """Turns the bits of floats into integers of the same order, and back."""
+    return bits ^ (bits >> 31 & 0x7FFFFFFF)
+
+
+def _take(x: Array, indices: Array) -> Array:
+    options = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+    return jnp.take_along_axis(x, indices, -1, **options)
