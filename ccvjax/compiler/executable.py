@@ -28,6 +28,8 @@ class Executable:
     def __call__(self, *args: Any) -> Any:
         if is_tracing():
             return self._nested(*args)
+        if self._placement.mesh is None:
+            return self._outermost(*args)
         with self._placement.entered():
             return self._outermost(*args)
 

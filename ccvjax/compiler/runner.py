@@ -19,7 +19,7 @@ from ccvjax.compiler.hosts import InStep
 from ccvjax.compiler.steps import Batch, Steps
 from ccvjax.ops.arrays import describe, is_float
 from ccvjax.training.batches import Chunk, DataSet, Reader
-from ccvjax.training.objective import Terms
+from ccvjax.training.objective import TOTAL, Terms
 from ccvjax.training.signature import rows_of
 from ccvjax.training.state import State
 
@@ -44,8 +44,8 @@ class Runner:
     def copy(self, state: State) -> State:
         return self._copy(self._placement.put_state(state))
 
-    def train(self, state: State, healthy: Any, chunk: Chunk) -> tuple[State, Any, Any, Terms]:
-        return self._train(state, healthy, *self._put(chunk))
+    def train(self, state: State, healthy: Any, chunk: Chunk) -> tuple[State, Any, Terms]:
+        return self._train(state, self._placement.put_variables(healthy), *self._put(chunk))
 
     def test(self, state: State, chunk: Chunk) -> Terms:
         return self._test(self._placement.put_state(state), *self._put(chunk))
@@ -80,19 +80,48 @@ class Runner:
 
 
 def _train_stack(steps: Steps, state: State, healthy: Any, batches: Any, count: Any) -> Any:
-    def one(carry: tuple[State, Any], batch: Batch) -> tuple[Any, Any]:
-        state, healthy, terms = steps.guarded_step(*carry, batch)
-        return (state, healthy), (healthy, terms)
+    """Changes nothing unless every step stays finite, here and in all calls before."""
+    if _room(batches) == 1:
+        update, terms = steps.prepared_step(state, jax.tree.map(lambda x: x[0], batches))
+        terms = jax.tree.map(lambda x: x[None], terms)
+        # The check throws its own update away, so that the real one can work in place.
+        healthy &= _stays_finite(state, update(state), terms)
+        state = lax.cond(healthy, update, lambda state: state, state)
+        return steps.placement.settled(state), healthy, terms
 
-    carry, results = _scan_first(one, (state, healthy), batches, count)
-    return *carry, *results
+    def one(state: State, batch: Batch) -> tuple[State, Terms]:
+        update, terms = steps.prepared_step(state, batch)
+        return update(state), terms
+
+    # Only small models are stacked. A second state costs them less than a check at each step, and
+    # a value that is not finite stays so until the end of the stack.
+    new, terms = _scan_first(one, state, batches, count)
+    healthy &= _stays_finite(state, new, terms)
+    state = jax.tree.map(lambda new, old: jnp.where(healthy, new, old), new, state)
+    return steps.placement.settled(state), healthy, terms
+
+
+def _stays_finite(old: State, new: State, terms: Terms) -> Any:
+    def watched(state: State) -> list[Any]:
+        parts = (state.params, state.opt_state, state.collections.get("batch_stats"))
+        return [x for x in jax.tree.leaves(parts) if is_float(x)]
+
+    checks = [jnp.isfinite(terms.means()[TOTAL]).all()]
+    for before, after in zip(watched(old), watched(new), strict=True):
+        if after is not before:
+            checks.append((jnp.isfinite(after) | ~jnp.isfinite(before)).all())
+    return jnp.stack(checks).all()
+
+
+def _room(stack: Any) -> int:
+    return jax.tree.leaves(stack)[0].shape[0]
 
 
 def _scan_first(
     function: Callable[..., Any], carry: Any, stack: Any, count: Any
 ) -> tuple[Any, Any]:
     """`lax.scan` over the first `count` entries of `stack`, where `count` is traced."""
-    room = jax.tree.leaves(stack)[0].shape[0]
+    room = _room(stack)
     first = jax.tree.map(lambda x: x[0], stack)
     if room == 1:
         carry, result = function(carry, first)

@@ -56,28 +56,14 @@ class Steps:
         return only(params, self.network.trainable)
 
     def step(self, state: State, batch: Batch) -> tuple[State, dict[str, Array]]:
-        grads, collections, terms = self.gradients(state, batch)
-        metrics = terms.means()
-        return self.updated(advanced(state, collections), grads, value=metrics[TOTAL]), metrics
+        update, terms = self.prepared_step(state, batch)
+        return update(state), terms.means()
 
-    def guarded_step(
-        self, state: State, healthy: Array, batch: Batch
-    ) -> tuple[State, Array, Terms]:
-        """A step that changes nothing unless all is finite, here and in every step before."""
+    def prepared_step(self, state: State, batch: Batch) -> tuple[Callable[[State], State], Terms]:
+        """The update that a batch asks for, not yet applied, and the batch's terms."""
         grads, collections, terms = self.gradients(state, batch)
         loss = terms.means()[TOTAL]
-
-        def update(state: State) -> State:
-            return self.updated(advanced(state, collections), grads, value=loss)
-
-        # Trying the update first writes nothing, so the real one can still work in place.
-        trial = self.trainable(update(state).params)
-        healthy &= _all_finite((loss, grads, trial, collections.get("batch_stats")))
-        return (
-            self.placement.settled(lax.cond(healthy, update, lambda state: state, state)),
-            healthy,
-            terms,
-        )
+        return lambda state: self.updated(advanced(state, collections), grads, value=loss), terms
 
     def run(
         self, params: Any, collections: Any, inputs: Any, key: Any, train: bool, mutable: Any
@@ -166,8 +152,3 @@ def advanced(state: State, collections: Any) -> State:
     """The state after a pass in training mode."""
     # Random bits come from the key through a block cipher, so counting is as good as splitting.
     return state.replace(collections=collections, key=state.key + 1)
-
-
-def _all_finite(tree: Any) -> Array:
-    leaves = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.inexact)]
-    return jnp.stack([jnp.isfinite(x).all() for x in leaves]).all()

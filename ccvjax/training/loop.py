@@ -13,7 +13,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import jax
 import numpy as np
@@ -42,8 +42,8 @@ class Runner(Protocol):
 
     def copy(self, state: State) -> State: ...
 
-    def train(self, state: State, healthy: Any, chunk: Chunk) -> tuple[State, Any, Any, Terms]:
-        """Consumes `state`. Gives it anew, `healthy`, and for each batch: applied or not, terms."""
+    def train(self, state: State, healthy: Any, chunk: Chunk) -> tuple[State, Any, Terms]:
+        """Consumes `state`. Gives it anew, whether the chunk was applied, and each batch's terms."""
 
     def test(self, state: State, chunk: Chunk) -> Terms:
         """The terms of each batch."""
@@ -121,10 +121,10 @@ class _Run:
     def train(self, chunk: Chunk) -> None:
         # Between a donating call and the assignment of its result there is no valid state.
         with _interrupts_deferred():
-            self.state, self._healthy, applied, terms = self.runner.train(
+            self.state, self._healthy, terms = self.runner.train(
                 self.state, self._healthy, chunk
             )
-            self._in_flight.append(_Sent(chunk, applied, terms))
+            self._in_flight.append(_Sent(chunk, self._healthy, terms))
             self._collect(_CALLS_IN_FLIGHT)
 
     def report(self, validate: Callable[[State], dict[str, float]] | None) -> bool:
@@ -149,17 +149,23 @@ class _Run:
         while len(self._in_flight) > leave:
             chunk, *results = self._in_flight.popleft()
             applied, terms = jax.device_get(results)
-            good = int(applied[: chunk.count].sum())
-            if good:
-                terms = jax.tree.map(lambda x, good=good: x[:good], terms)
-                self.history.add_steps(means := terms.means())
-                self._since_report = _summed(terms, self._since_report)
-                self.step += good
-                self.bar.set_postfix({TOTAL: float(means[TOTAL].mean())}, refresh=False)
-                self.bar.update(good)
-            if good < chunk.count:
+            if not applied:
                 self._in_flight.clear()
-                raise self._failure(_batch(chunk, good))
+                self._stop_at_bad_step(chunk)
+            terms = _first(chunk.count, terms)
+            self.history.add_steps(means := terms.means())
+            self._since_report = _summed(terms, self._since_report)
+            self.step += chunk.count
+            self.bar.set_postfix({TOTAL: float(means[TOTAL].mean())}, refresh=False)
+            self.bar.update(chunk.count)
+
+    def _stop_at_bad_step(self, chunk: Chunk) -> NoReturn:
+        """Runs a refused chunk again batch by batch, to keep its good steps."""
+        self._healthy = np.True_
+        for index in range(chunk.count - 1):
+            self.train(Chunk(jax.tree.map(lambda x, i=index: np.roll(x, -i, 0), chunk.batches), 1))
+            self._collect(0)
+        raise self._failure(_batch(chunk, chunk.count - 1))
 
     def _failure(self, batch: Any) -> TrainingError:
         cause = self.runner.fault_in(self.state, batch) or "Try a lower learning rate or clip_norm."
@@ -224,11 +230,15 @@ def evaluate(runner: Runner, state: State, data: DataSet) -> dict[str, float]:
 
 
 def _checked(runner: Runner, state: State, chunk: Chunk, terms: Terms) -> Terms:
-    terms = jax.tree.map(lambda x: x[: chunk.count], jax.device_get(terms))
+    terms = _first(chunk.count, jax.device_get(terms))
     spoilt = np.flatnonzero(np.isnan(sum(terms.means().values())))
     if spoilt.size and (fault := runner.fault_in(state, _batch(chunk, spoilt[0]))):
         raise ValueError(fault)
     return terms
+
+
+def _first(count: int, stacked: Terms) -> Terms:
+    return jax.tree.map(lambda x: x[:count], stacked)
 
 
 def _batch(chunk: Chunk, index: int) -> Any:
