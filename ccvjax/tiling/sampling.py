@@ -115,3 +115,49 @@ def box_spans(samples: Samples) -> tuple[Int[Array, "*box"], Int[Array, "*box"]]
 
 def within(pixel: Array, span: tuple[Array, Array]) -> Bool[Array, "..."]:
     return (span[0] <= pixel) & (pixel < span[1])
+
+
+def tap_count(samples: Samples, ratio: int | None) -> Int[Array, "*shape"]:
+    """How many of `taps` a bin needs."""
+    if ratio:
+        return 2 * samples.count.astype(jnp.int32)
+    low, high = bin_spans(samples)
+    return jnp.maximum(high - low, 0)
+
+
+def taps(
+    samples: Samples, tap: Int[Array, " tap"], ratio: int | None
+) -> tuple[Int[Array, "*shape tap"], Float[Array, "*shape tap"]]:
+    """The pixels and weights of the given terms of each bin's sum.
+
+    Adaptive samples touch every pixel of a span, so each pixel is one term. Fixed samples may lie
+    far apart, so each is two terms. Terms past the last repeat a pixel with weight 0.
+    """
+    samples = Samples(*(field[..., None] for field in samples))
+    low, high = bin_spans(samples)
+    if ratio:
+        position = jnp.clip(samples.first + tap // 2 * samples.step, 0, samples.size - 1)
+        pixel = jnp.floor(position).astype(jnp.int32) + tap % 2
+        weight = (1 - jnp.abs(position - pixel)) * samples.share
+    else:
+        pixel = low + tap
+        weight = weights(samples, pixel, ratio)
+    weight = jnp.where(tap < tap_count(samples, ratio), weight, 0)
+    return jnp.clip(jnp.minimum(pixel, high - 1), 0), weight
+
+
+def bins_by_band(
+    samples: Samples, size: int, width: int
+) -> tuple[Int[Array, "band box"], Int[Array, "band box"]]:
+    """The first bin of each box that reads each band of `width` pixels, and how many do."""
+    low, high = bin_spans(samples)
+    edge = jnp.arange(0, size, width, dtype=jnp.int32)[:, None, None]
+    reads = (low < edge + width) & (edge < high)
+    bins = reads.shape[-1]
+    first = jnp.where(reads, jnp.arange(bins, dtype=jnp.int32), bins - 1).min(-1)
+    return first, reads.sum(-1, dtype=jnp.int32)
+
+
+def boxes_by_image(regions: Regions, level: int, images: int) -> Bool[Array, "image box"]:
+    """Which boxes lie on each image of one level."""
+    return (regions.image == jnp.arange(images)[:, None]) & (regions.level == level)

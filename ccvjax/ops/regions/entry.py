@@ -7,14 +7,17 @@ import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from ccvjax import context
 from ccvjax.ops.arrays import as_float, checked_indices, describe
+from ccvjax.ops.derivatives import with_gradient
 from ccvjax.ops.dispatch import Lowering, dispatch
-from ccvjax.ops.regions import reference
+from ccvjax.ops.regions import gathered, reference
 from ccvjax.ops.regions.reference import Maps
 from ccvjax.tiling.sampling import Regions, place_samples
 
@@ -186,7 +189,22 @@ def _per_box(
 
 def _lowerings(maps: Maps, boxes: int, options: Options) -> list[Lowering]:
     plain = functools.partial(reference.pool, ratio=options.ratio)
-    return [Lowering("reference", "dense weights", plain)]
+    on_cpu = context.platform() == "cpu"
+
+    def tuned(passes: Any, **settings: Any) -> Callable[..., Array]:
+        pool = functools.partial(passes.pool, ratio=options.ratio, **settings)
+        spread = functools.partial(passes.spread, ratio=options.ratio, **settings)
+        return with_gradient(
+            plain,
+            lambda *args: (pool(*args), None),
+            lambda args, _, cotangent: (spread(*args, cotangent), jax.tree.map(lambda _: None, args[1])),
+        )
+
+    group_bytes = gathered.CPU_GROUP_BYTES if on_cpu else gathered.DEVICE_GROUP_BYTES
+    return [
+        Lowering("xla", "grouped gathers", tuned(gathered, group_bytes=group_bytes)),
+        Lowering("reference", "dense weights", plain),
+    ]
 
 
 def _run(
