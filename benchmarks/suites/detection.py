@@ -101,7 +101,9 @@ def nms_case(boxes: int, crowding: str, field: float) -> Case:
         unused = torch.full((boxes - len(torchvision.ops.nms(*args, 0.5)),), -1, device=DEVICE)
         return lambda: torch.cat([torchvision.ops.nms(*args, 0.5), unused])
 
-    return Case(f"nms, {boxes} boxes, {crowding}", {OURS: lazy(ours), "torchvision": lazy(theirs)}, 0)
+    return Case(
+        f"nms, {boxes} boxes, {crowding}", {OURS: lazy(ours), "torchvision": lazy(theirs)}, 0
+    )
 
 
 def cases() -> Iterator[Case]:

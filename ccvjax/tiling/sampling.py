@@ -13,6 +13,8 @@ from jaxtyping import Array, Bool, Float, Int
 # Adaptive samples lie over half a pixel apart, so no more than this many reach one pixel.
 SAMPLES_PER_PIXEL = 5
 
+Maps = tuple[Float[Array, "image _ _ channel"], ...]
+
 
 class Samples(NamedTuple):
     """Those samples of each bin that lie on the map, along one axis: `first + k·step`, k < count.
@@ -36,6 +38,18 @@ class Regions(NamedTuple):
     level: Int[Array, " box"]
     # What the box's sums start from.
     fill: Float[Array, " box"]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Boxes, rows of bins and columns of bins."""
+        return *self.rows.first.shape, self.columns.first.shape[-1]
+
+
+class Bands(NamedTuple):
+    """For each band of pixels along one axis, the run of a box's bins that read it."""
+
+    first: Int[Array, "band box"]
+    count: Int[Array, "band box"]
 
 
 def place_samples(
@@ -146,16 +160,14 @@ def taps(
     return jnp.clip(jnp.minimum(pixel, high - 1), 0), weight
 
 
-def bins_by_band(
-    samples: Samples, size: int, width: int
-) -> tuple[Int[Array, "band box"], Int[Array, "band box"]]:
-    """The first bin of each box that reads each band of `width` pixels, and how many do."""
+def bins_by_band(samples: Samples, size: int, width: int) -> Bands:
+    """The bins that read each band of `width` pixels, on a map of length `size`."""
     low, high = bin_spans(samples)
     edge = jnp.arange(0, size, width, dtype=jnp.int32)[:, None, None]
     reads = (low < edge + width) & (edge < high)
     bins = reads.shape[-1]
     first = jnp.where(reads, jnp.arange(bins, dtype=jnp.int32), bins - 1).min(-1)
-    return first, reads.sum(-1, dtype=jnp.int32)
+    return Bands(first, reads.sum(-1, dtype=jnp.int32))
 
 
 def boxes_by_image(regions: Regions, level: int, images: int) -> Bool[Array, "image box"]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib
 import math
 import numbers
 from collections.abc import Callable, Sequence
@@ -18,8 +19,9 @@ from ccvjax.ops.arrays import as_float, checked_indices, describe
 from ccvjax.ops.derivatives import with_gradient
 from ccvjax.ops.dispatch import Lowering, dispatch
 from ccvjax.ops.regions import gathered, reference
-from ccvjax.ops.regions.reference import Maps
-from ccvjax.tiling.sampling import Regions, place_samples
+from ccvjax.pallas import roi_blocks
+from ccvjax.pallas.requirements import AMPERE_AND_LATER, gpu_obstacle
+from ccvjax.tiling.sampling import Maps, Regions, place_samples
 
 __all__ = ["roi_align"]
 
@@ -101,10 +103,7 @@ def roi_align(
     if any(features.size == 0 for features in maps):
         raise ValueError(f"roi_align cannot sample the empty features {describe(maps)}.")
 
-    lowerings = [
-        dataclasses.replace(lowering, run=functools.partial(_run, lowering.run, options))
-        for lowering in _lowerings(maps, math.prod(boxes.shape[:-1]), options)
-    ]
+    lowerings = _lowerings(maps, math.prod(boxes.shape[:-1]), options)
     args = (maps, jnp.where((known_image & known_level)[..., None], boxes, jnp.nan), image, level)
     return dispatch(
         "roi_align", lowerings, args, backend=backend, batched=(by_image, True, True, True)
@@ -188,33 +187,54 @@ def _per_box(
 
 
 def _lowerings(maps: Maps, boxes: int, options: Options) -> list[Lowering]:
-    plain = functools.partial(reference.pool, ratio=options.ratio)
-    on_cpu = context.platform() == "cpu"
+    def run(module: str | None = None, **settings: Any) -> Callable[..., Array]:
+        return functools.partial(_run, module, tuple(settings.items()), options)
 
-    def tuned(passes: Any, **settings: Any) -> Callable[..., Array]:
-        pool = functools.partial(passes.pool, ratio=options.ratio, **settings)
-        spread = functools.partial(passes.spread, ratio=options.ratio, **settings)
-        return with_gradient(
-            plain,
-            lambda *args: (pool(*args), None),
-            lambda args, _, cotangent: (spread(*args, cotangent), jax.tree.map(lambda _: None, args[1])),
-        )
-
+    interpret, on_cpu = context.current().interpret, context.platform() == "cpu"
     group_bytes = gathered.CPU_GROUP_BYTES if on_cpu else gathered.DEVICE_GROUP_BYTES
+    too_wide = "it does not take float64" if maps[0].dtype.itemsize > 4 else None
     return [
-        Lowering("xla", "grouped gathers", tuned(gathered, group_bytes=group_bytes)),
-        Lowering("reference", "dense weights", plain),
+        Lowering(
+            "pallas",
+            "Mosaic GPU kernel",
+            run("ccvjax.pallas.roi_gpu", interpret=interpret),
+            platform="cuda",
+            cannot=gpu_obstacle(AMPERE_AND_LATER) or too_wide,
+        ),
+        Lowering(
+            "pallas",
+            "TPU kernel",
+            run("ccvjax.pallas.roi_tpu", interpret=interpret),
+            platform="tpu",
+            cannot=roi_blocks.tpu_limit(maps, boxes, options.output_size) or too_wide,
+        ),
+        Lowering("xla", "grouped gathers", run(gathered.__name__, group_bytes=group_bytes)),
+        Lowering("reference", "dense weights", run()),
     ]
 
 
+# Without the jit, every call outside one would compile its loops again.
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _run(
-    pool: Callable[[Maps, Regions], Array],
+    module: str | None,
+    settings: tuple[tuple[str, Any], ...],
     options: Options,
     maps: Maps,
     boxes: Array,
     image: Array,
     level: Array,
 ) -> Array:
+    """Runs the reference, or the passes `pool` and `spread` of the named module."""
+    pool: Callable[..., Array] = functools.partial(reference.pool, ratio=options.ratio)
+    if module:
+        passes, keywords = importlib.import_module(module), dict(settings, ratio=options.ratio)
+
+        def backward(args: tuple[Any, ...], _: None, cotangent: Array) -> tuple[Maps, Regions]:
+            return passes.spread(*args, cotangent, **keywords), jax.tree.map(
+                jnp.zeros_like, args[1]
+            )
+
+        pool = with_gradient(pool, lambda *args: (passes.pool(*args, **keywords), None), backward)
     if boxes.ndim == 3:
         # Counted here, where a device sees only its own share of the images.
         image = lax.broadcasted_iota(jnp.int32, image.shape, 0)

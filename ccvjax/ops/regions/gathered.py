@@ -1,39 +1,47 @@
-"""ROI align in XLA, with work that follows the boxes' areas. Both passes gather and neither adds
-through a scatter, so the order of every sum is fixed.
+"""ROI align in XLA, with work that follows the boxes' areas.
 
+Both passes gather, and neither adds through a scatter, so the order of every sum is fixed.
 Forward, boxes with bins of like size go in groups, and each turn adds a few pixels to every bin.
-Backward, tiles of the map that equally many bins read go in groups, and each turn multiplies the
-cotangents of some of those bins by their weights on the tile.
+Backward, tiles of the map that about equally many bins read go in groups, and each turn adds a few
+of those bins to every pixel.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import sequential_vmap
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from ccvjax.ops.arrays import widen
-from ccvjax.ops.regions.reference import Maps
 from ccvjax.ops.sharding import varying_like
 from ccvjax.tiling import sampling
-from ccvjax.tiling.sampling import Regions, Samples
+from ccvjax.tiling.sampling import Bands, Maps, Regions, Samples
 
-# The sums of one group: within a CPU's second-level cache, or enough to fill an accelerator.
+# What a group holds: within a CPU's second-level cache, or enough to fill an accelerator.
 CPU_GROUP_BYTES, DEVICE_GROUP_BYTES = 2**19, 2**25
-TILE = 8
-BINS_PER_TURN = 64
+# Below this, the weights of a group outweigh its sums.
+FEWEST_CHANNELS = 32
+TILE = 4
+BINS_PER_TURN = 16
 
 T = TypeVar("T")
+
+
+class Readers(NamedTuple):
+    """Which bins read each tile of a map."""
+
+    on_image: Bool[Array, "image box"]
+    rows: Bands
+    columns: Bands
 
 
 def pool(
     maps: Maps, regions: Regions, *, ratio: int | None, group_bytes: int
 ) -> Float[Array, "box p q channel"]:
-    # Batched as it stands, a loop of traced length would copy the whole result on every turn.
+    # Batched as it stands, a loop of traced length would copy its whole result on every turn.
     return sequential_vmap(functools.partial(_pool, ratio, group_bytes))(maps, regions)
 
 
@@ -41,40 +49,34 @@ def spread(
     maps: Maps, regions: Regions, cotangent: Array, *, ratio: int | None, group_bytes: int
 ) -> Maps:
     """The gradient of each map."""
-    return tuple(
-        sequential_vmap(functools.partial(_spread, ratio, group_bytes, level, features.shape))(
-            regions, cotangent
-        )
+    passes = (
+        functools.partial(_spread, ratio, group_bytes, level, features.shape)
         for level, features in enumerate(maps)
     )
+    return tuple(sequential_vmap(one_level)(regions, cotangent) for one_level in passes)
 
 
 def _pool(ratio: int | None, group_bytes: int, maps: Maps, regions: Regions) -> Array:
-    (boxes, p), q = regions.rows.first.shape, regions.columns.first.shape[1]
+    boxes, p, q = regions.shape
     channels = maps[0].shape[-1]
-    group = _group_size(boxes, p * q * channels, group_bytes)
-    side = {1: 2, 2: 4}.get(ratio or 0, 3)
+    group = _group_size(boxes, p * q * max(channels, FEWEST_CHANNELS), group_bytes)
+    side = 2 * ratio if ratio in (1, 2) else 3
     turns = [
         -(-sampling.tap_count(samples, ratio).max(-1) // side)
         for samples in (regions.rows, regions.columns)
     ]
     order = jnp.lexsort([*turns, regions.level])
 
-    def pool_level(pooled: Array, level: int, features: Array) -> Array:
-        begin, end = (regions.level < level).sum(), (regions.level <= level).sum()
-
-        def pool_group(number: Array, pooled: Array) -> Array:
-            # A short last group repeats its last box.
-            members = order[jnp.minimum(begin + number * group + jnp.arange(group), end - 1)]
-            down, across = (_take(count, members).max() for count in turns)
-            sums = _sum_taps(features, _take(regions, members), ratio, side, down, across)
-            return pooled.at[members].set(sums.astype(pooled.dtype), mode="promise_in_bounds")
-
-        return lax.fori_loop(0, -((begin - end) // group), pool_group, pooled)
+    def pool_group(features: Array, members: Array, pooled: Array) -> Array:
+        down, across = (count.max() for count in _take(turns, members))
+        sums = _sum_taps(features, _take(regions, members), ratio, side, down, across)
+        return pooled.at[members].set(sums.astype(pooled.dtype), mode="promise_in_bounds")
 
     pooled = varying_like(lax.empty((boxes, p, q, channels), maps[0].dtype), regions)
     for level, features in enumerate(maps):
-        pooled = pool_level(pooled, level, features)
+        begin, end = (regions.level < level).sum(), (regions.level <= level).sum()
+        step = functools.partial(pool_group, features)
+        pooled = _in_groups(step, order, begin, end, group, pooled)
     return pooled
 
 
@@ -113,72 +115,94 @@ def _spread(
     cotangent: Array,
 ) -> Array:
     images, height, width, channels = shape
-    on_image = sampling.boxes_by_image(regions, level, images)
-    row_bins = sampling.bins_by_band(regions.rows, height, TILE)
-    column_bins = sampling.bins_by_band(regions.columns, width, TILE)
-    factors = (x.astype(jnp.float32) for x in (on_image, row_bins[1], column_bins[1]))
-    load = jnp.einsum("nr,yr,xr->nyx", *factors)
-    group = _group_size(load.size, TILE * TILE * channels, group_bytes)
-    order = jnp.pad(jnp.argsort(-load.ravel()), (0, -load.size % group), "edge").reshape(-1, group)
-    sum_bins = functools.partial(_sum_bins, regions, cotangent, ratio)
+    readers = Readers(
+        sampling.boxes_by_image(regions, level, images),
+        sampling.bins_by_band(regions.rows, height, TILE),
+        sampling.bins_by_band(regions.columns, width, TILE),
+    )
+    factors = (readers.on_image, readers.rows.count, readers.columns.count)
+    load = jnp.einsum("nr,yr,xr->nyx", *(factor.astype(jnp.float32) for factor in factors))
+    per_tile = TILE * TILE * max(channels, FEWEST_CHANNELS) + len(cotangent)
 
-    def spread_group(number: Array, gradient: Array) -> Array:
-        n, band_y, band_x = jnp.unravel_index(order[number], load.shape)
-        y, x = (band[:, None] * TILE + jnp.arange(TILE) for band in (band_y, band_x))
-        (i, rows), (j, columns) = _take(row_bins, band_y), _take(column_bins, band_x)
-        sums = sum_bins(y, x, i, j, rows * _take(on_image, n), columns)
-        sums = sums.reshape(group, TILE, TILE, channels).astype(gradient.dtype)
-        return gradient.at[n[:, None, None], y[:, :, None], x[:, None]].set(sums, mode="drop")
+    def spread_group(tiles: Array, gradient: Array) -> Array:
+        n, band_y, band_x = jnp.unravel_index(tiles, load.shape)
+        sums = _sum_bins(cotangent, regions, readers, ratio, n, band_y, band_x)
+        at = n[:, None, None], _pixels_of(band_y)[:, :, None], _pixels_of(band_x)[:, None]
+        return gradient.at[at].set(sums.astype(gradient.dtype), mode="drop")
 
     zeros = varying_like(jnp.zeros(shape, cotangent.dtype), regions)
-    return lax.fori_loop(0, -(-(load > 0).sum() // group), spread_group, zeros)
+    group = _group_size(load.size, per_tile, group_bytes)
+    return _in_groups(spread_group, jnp.argsort(-load.ravel()), 0, (load > 0).sum(), group, zeros)
 
 
 def _sum_bins(
-    regions: Regions,
     cotangent: Float[Array, "box p q channel"],
+    regions: Regions,
+    readers: Readers,
     ratio: int | None,
-    y: Int[Array, "tile side"],
-    x: Int[Array, "tile side"],
-    first_row: Int[Array, "tile box"],
-    first_column: Int[Array, "tile box"],
-    rows: Int[Array, "tile box"],
-    columns: Int[Array, "tile box"],
-) -> Float[Array, "tile pixel channel"]:
-    """The gradient of tiles, each read by a block of `rows` by `columns` bins of every box."""
-    boxes, p, q, channels = cotangent.shape
-    ends = (rows * columns).cumsum(1)
-    tile = jnp.arange(len(y))[:, None]
+    image: Int[Array, " tile"],
+    band_y: Int[Array, " tile"],
+    band_x: Int[Array, " tile"],
+) -> Float[Array, "tile y x channel"]:
+    """The gradient of tiles that at least one bin reads."""
+    _, p, q, channels = cotangent.shape
+    bins = cotangent.reshape(-1, channels)
+    # The bins that read a tile are numbered box by box.
+    counts = _take(readers.rows.count, band_y) * _take(readers.columns.count, band_x)
+    ends = (counts * _take(readers.on_image, image)).cumsum(1)
+    find = jax.vmap(functools.partial(jnp.searchsorted, side="right", method="scan_unrolled"))
 
-    def weights(samples: Samples, index: tuple[Array, Array], pixels: Array) -> Array:
-        samples = Samples(*(field[:, None] for field in _take(samples, index)))
-        return sampling.weights(samples, pixels[..., None], ratio)
+    def weights(samples: Samples, box: Array, bin: Array, band: Array) -> Array:
+        samples = Samples(*(field[:, None] for field in _take(samples, (box, bin))))
+        return sampling.weights(samples, _pixels_of(band)[..., None], ratio)
 
     def terms(turn: Array) -> tuple[Array, ...]:
-        # The tile's bins are numbered box by box, and this turn takes the next few numbers.
-        number = turn * BINS_PER_TURN + jnp.arange(BINS_PER_TURN)
-        find = functools.partial(jnp.searchsorted, v=number, side="right", method="scan_unrolled")
-        box = jnp.minimum(jax.vmap(find)(ends), boxes - 1)
-        end, i, j, across = _take((ends, first_row, first_column, columns), (tile, box))
-        exists = number < end
-        place, across = jnp.where(exists, end - 1 - number, 0), jnp.maximum(across, 1)
-        i, j = i + lax.div(place, across), j + lax.rem(place, across)
-        wy, wx = weights(regions.rows, (box, i), y), weights(regions.columns, (box, j), x)
-        return wy, wx, (box * p + i) * q + j, exists
+        wanted = turn * BINS_PER_TURN + jnp.arange(BINS_PER_TURN)
+        # Past the last bin, that one is repeated with weight 0.
+        number = jnp.minimum(wanted, ends[:, -1:] - 1)
+        box = find(ends, number)
+        place = _take(ends, (jnp.arange(len(ends))[:, None], box)) - 1 - number
+        j, across = _take(readers.columns, (band_x[:, None], box))
+        i = _take(readers.rows.first, (band_y[:, None], box)) + lax.div(place, across)
+        j += lax.rem(place, across)
+        wy = jnp.where((number == wanted)[:, None], weights(regions.rows, box, i, band_y), 0)
+        return wy, weights(regions.columns, box, j, band_x), (box * p + i) * q + j
 
-    def total(wy: Array, wx: Array, bins: Array, exists: Array) -> Array:
-        weight = (wy[:, :, None] * wx[:, None]).reshape(len(y), TILE * TILE, BINS_PER_TURN)
-        values = jnp.where(exists[..., None], _take(cotangent.reshape(-1, channels), bins), 0)
-        return jnp.matmul(weight, widen(values), precision=lax.Precision.HIGHEST)
+    def total(wy: Array, wx: Array, index: Array) -> Array:
+        weight = wy[:, :, None] * wx[:, None]
+        # XLA fuses a gather into the sum only if it already has the sum's shape.
+        index = jnp.broadcast_to(index[:, None, None], weight.shape)
+        return sum(weight[..., k, None] * _take(bins, index[..., k]) for k in range(BINS_PER_TURN))
 
-    zeros = varying_like(jnp.zeros((len(y), TILE * TILE, channels), regions.fill.dtype), regions)
+    zeros = varying_like(jnp.zeros((len(ends), TILE, TILE, channels), regions.fill.dtype), regions)
     return _accumulate(-(-ends[:, -1].max() // BINS_PER_TURN), terms, total, zeros)
+
+
+def _pixels_of(band: Int[Array, " tile"]) -> Int[Array, "tile side"]:
+    return band[:, None] * TILE + jnp.arange(TILE)
+
+
+def _in_groups(
+    step: Callable[[Array, Array], Array],
+    order: Int[Array, " member"],
+    begin: Array | int,
+    end: Array,
+    group: int,
+    result: Array,
+) -> Array:
+    """Runs `step(members, result)` over `order[begin:end]`. A short group repeats its last."""
+
+    def one_group(number: Array, result: Array) -> Array:
+        places = jnp.minimum(begin + number * group + jnp.arange(group), end - 1)
+        return step(_take(order, places), result)
+
+    return lax.fori_loop(0, -((begin - end) // group), one_group, result)
 
 
 def _accumulate(
     turns: Array,
     terms: Callable[[Array], tuple[Array, ...]],
-    total: Callable[..., Array],
+    total: Callable[..., Any],
     start: Array,
 ) -> Array:
     """`start` plus `total(*terms(turn))` for each turn.
@@ -193,8 +217,8 @@ def _accumulate(
     return lax.fori_loop(first, turns, step, (start, terms(first)))[0]
 
 
-def _group_size(members: int, elements: int, group_bytes: int) -> int:
-    groups = -(-members // max(group_bytes // (4 * elements), 1))
+def _group_size(members: int, words_each: int, group_bytes: int) -> int:
+    groups = -(-members // max(group_bytes // (4 * words_each), 1))
     return -(-members // groups)
 
 

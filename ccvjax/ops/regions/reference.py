@@ -6,9 +6,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from ccvjax.ops.arrays import widen
-from ccvjax.tiling.sampling import Regions, box_spans, weight_matrix, within
-
-Maps = tuple[Float[Array, "image _ _ channel"], ...]
+from ccvjax.tiling.sampling import Maps, Regions, box_spans, weight_matrix, within
 
 
 def pool(maps: Maps, regions: Regions, *, ratio: int | None) -> Float[Array, "box p q channel"]:
