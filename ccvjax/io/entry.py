@@ -66,9 +66,9 @@ def save(
     selection = Selection(skip, only, pairing.names() if pairing else leaves)
 
     def write(tensors: dict[str, Tensor]) -> None:
+        tensors = pairing.rows(tensors, selection) if pairing else selection.of(tensors)
         if dtype is not None:
             tensors = as_dtype(tensors, dtype)
-        tensors = pairing.rows(tensors, selection) if pairing else selection.of(tensors)
         if format_ == safetensors_file.FORMAT:
             return safetensors_file.write(path, tensors, {}, progress)
         outdated = keys.outdated_by(name, tensors) if pairing and not (skip or only) else None

@@ -87,7 +87,7 @@ class Writer:
         with self._as_os_error(), jax.set_mesh(None):
             target = self._folder / f"{serial:04d}-step-{step}"
             self._checkpointer.save(target, arrays, custom_metadata=notes)
-        self._pending = self._watcher.submit(self._finish)
+        self._pending = self._watcher.submit(self._finish, serial)
 
     def is_busy(self) -> bool:
         """Also raises the error of a save that failed."""
@@ -101,18 +101,22 @@ class Writer:
             ended, self._pending = self._pending, None
             ended.result()
 
-    def _finish(self) -> None:
-        with self._as_os_error():
-            self._checkpointer.wait_until_finished()
-        if jax.process_index() == 0:
-            kept = sorted(_saves(self._folder))[-self._keep :]
-            for entry in self._folder.iterdir():
-                if not (match := _SAVE.fullmatch(entry.name)):
-                    continue
-                serial, unfinished = int(match[1]), match[2]
-                if serial <= kept[-1] if unfinished else serial < kept[0]:
-                    shutil.rmtree(entry, ignore_errors=True)
-        self.ended = time.monotonic()
+    def _finish(self, serial: int) -> None:
+        try:
+            with self._as_os_error():
+                self._checkpointer.wait_until_finished()
+        finally:
+            if jax.process_index() == 0:
+                self._prune(serial)
+            self.ended = time.monotonic()
+
+    def _prune(self, serial: int) -> None:
+        """Removes the oldest saves, and what this one and those before left unfinished."""
+        oldest_kept = min(sorted(_saves(self._folder))[-self._keep :], default=0)
+        for entry in self._folder.iterdir():
+            match = _SAVE.fullmatch(entry.name)
+            if match and int(match[1]) < (serial + 1 if match[2] else oldest_kept):
+                shutil.rmtree(entry, ignore_errors=True)
 
     @contextlib.contextmanager
     def _as_os_error(self) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """Moves the arrays of a state or another pytree to the host and back, each under its name."""
 
 import collections
+import dataclasses
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -43,9 +44,11 @@ def as_dtype(tensors: Mapping[str, Tensor], dtype: Any) -> dict[str, Tensor]:
     """Floats in `dtype`, but for batch statistics, which need their range."""
 
     def cast(name: str, tensor: Tensor) -> Tensor:
-        if not is_float(tensor) or name.startswith("batch_stats/"):
+        if not is_float(tensor) or name.startswith(("batch_stats/", "r-")):
             return tensor
-        return Tensor(tensor.shape, np.dtype(dtype), lambda: converted(name, tensor.read(), dtype))
+        return dataclasses.replace(
+            tensor, dtype=np.dtype(dtype), read=lambda: converted(name, tensor.read(), dtype)
+        )
 
     return {name: cast(name, tensor) for name, tensor in tensors.items()}
 
@@ -73,9 +76,17 @@ def write_once(leaves: Mapping[str, Any], write: Callable[[dict[str, Tensor]], N
             write(tensors)
             written = True
     finally:
-        written = bool(multihost_utils.broadcast_one_to_all(np.int32(written)))
+        written = as_the_first_process_says(written)
     if not written:
         raise RuntimeError("Process 0 could not save the file. Its own error says why.")
+
+
+def as_the_first_process_says(value: bool) -> bool:
+    """Every process must call it."""
+    from jax.experimental import multihost_utils
+
+    with jax.set_mesh(None):
+        return bool(multihost_utils.broadcast_one_to_all(np.int32(value)))
 
 
 def require_fit(path: Path, problems: list[str], advice: str) -> None:

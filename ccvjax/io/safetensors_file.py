@@ -107,7 +107,9 @@ def read_shards(path: Path, files: contextlib.ExitStack) -> Contents:
     """The files that an index such as `model.safetensors.index.json` lists."""
     tensors = {}
     with blaming(path), open(path, "rb") as file:
-        homes = json_object(file.read(_LONGEST_HEADER), "text").get("weight_map")
+        homes = json_object(file.read(min(path.stat().st_size, _LONGEST_HEADER)), "text").get(
+            "weight_map"
+        )
         if not isinstance(homes, dict):
             raise FileFormatError("it is JSON, but has no weight_map, so it is no index of shards.")
     shard = functools.cache(lambda home: read(path.parent / home, files).tensors)

@@ -12,6 +12,8 @@ from typing import Any, BinaryIO
 import jax
 import numpy as np
 
+from ccvjax.ops.arrays import is_float
+
 # JAX's CPU runtime adopts a buffer with this alignment instead of copying it.
 _ALIGNMENT = 64
 _TILE = 256
@@ -119,7 +121,8 @@ def stacked(pieces: Mapping[tuple[int, ...], Tensor]) -> Tensor:
     counts = tuple(max(indices) + 1 for indices in zip(*pieces, strict=True))
     shape = counts + next(iter(pieces.values())).shape
     dtypes = {piece.dtype for piece in pieces.values()}
-    dtype = dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float64)
+    widest = np.dtype(np.float64 if all(map(is_float, pieces.values())) else np.int64)
+    dtype = dtypes.pop() if len(dtypes) == 1 else widest
 
     def read() -> np.ndarray:
         result = allocate(shape, dtype)

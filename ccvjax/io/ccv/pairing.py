@@ -52,10 +52,13 @@ class Pairing:
     ) -> dict[str, Tensor]:
         """The model's variables from the file's `tensors`, which are by id."""
         pieces: dict[str, dict[Any, Tensor]] = collections.defaultdict(dict)
-        problems = []
+        selected = self._certain(selection)
+        left_out = {name for row in self._ids.keys() - selected.keys() for name in row.names}
+        partial = left_out & {name for row in selected for name in row.names}
+        problems = [f"selected: only some copies of {name}" for name in sorted(partial)]
         # An LSTM's variables all come from one row, which is read once.
         read = functools.lru_cache(1)(lambda id_: tensors[id_].read())
-        for row, ids in self._certain(selection).items():
+        for row, ids in selected.items():
             found = [id_ for id_ in ids if id_ in tensors]
             require_sound(tensors[id_] for id_ in found)
             if not found:
