@@ -2,14 +2,15 @@
 
 import copy
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from ccvjax import context
+from ccvjax import context, layers
 from ccvjax.compiler.placement import Placement
 from ccvjax.compiler.program import Program
 from ccvjax.io.atomic import replacing
@@ -22,6 +23,10 @@ from ccvjax.training.state import State
 
 # `fun_name` of the exported function. Its number is the version of what that takes and gives.
 NAME = "ccvjax_predict_v1"
+_BY_EXAMPLE = (
+    *(layers.Conv, layers.ConvTranspose, layers.MaxPool, layers.AvgPool, layers.Upsample),
+    *(layers.Attention, layers.GatedDelta, layers.MixtureOfExperts, layers.WalshHadamardTransform),
+)
 
 
 def export(
@@ -64,7 +69,7 @@ def export(
 
         def predict(*inputs: Any) -> Any:
             variables = overlaid(state.variables, jax.tree.map(jnp.asarray, arrays))
-            with network.tracing(train=False):
+            with network.tracing(train=False), nn.intercept_methods(_example_by_example):
                 return network.run(variables.pop("params"), variables, inputs, key, ())[0]
 
         predict.__name__ = NAME
@@ -82,6 +87,51 @@ def export(
             draft.write_bytes(exported.serialize())
 
     write_once(named_leaves(state) | {"key": state.key}, write)
+
+
+def _example_by_example(method: Callable[..., Any], args: Any, kwargs: Any, about: Any) -> Any:
+    """Maps a layer over a batch of unknown size, since hot operations weigh their sizes in Python.
+
+    `vmap` turns that back into one operation on the whole batch.
+    """
+    leaves, structure = jax.tree.flatten((args, kwargs))
+    free = [[jax.export.is_symbolic_dim(n) for n in getattr(x, "shape", ())] for x in leaves]
+    if not (
+        about.method_name == "__call__"
+        and leaves
+        and any(free[0][:1])
+        and not any(any(axes[1:]) for axes in free)
+        and _keeps_examples_apart(about.module, free)
+    ):
+        return method(*args, **kwargs)
+    if isinstance(about.module, layers.MixtureOfExperts):
+        # Its added loss, which no prediction needs, would leak out of the map.
+        object.__setattr__(about.module, "balance_weight", 0)
+
+    def one(rows: dict[int, Any]) -> Any:
+        args, kwargs = structure.unflatten(
+            rows[at][None] if at in rows else x for at, x in enumerate(leaves)
+        )
+        return jax.tree.map(lambda y: y.squeeze(0), method(*args, **kwargs))
+
+    return jax.vmap(one)({at: x for at, x in enumerate(leaves) if any(free[at])})
+
+
+def _keeps_examples_apart(layer: nn.Module, free: list[list[bool]]) -> bool:
+    """Whether row i of each output depends on row i of the inputs alone, in test mode.
+
+    `free` tells, for each axis of each input, whether it is the batch.
+    """
+    rank = len(free[0])
+    if isinstance(layer, layers.ROIAlign):
+        return len(free) == 2 and len(free[1]) > 1 and free[1][0]
+    if isinstance(layer, layers.NMS):
+        return rank == 3
+    if isinstance(layer, layers.LSTM):
+        return rank == 3 and layer.batch_first and not layer.return_state
+    if isinstance(layer, layers.Partition):
+        return layer.axis % rank != 0
+    return rank > 1 and isinstance(layer, _BY_EXAMPLE)
 
 
 def _with_free_batch(specs: tuple[Any, ...], which: bool | Sequence[int]) -> tuple[Any, ...]:
