@@ -59,7 +59,7 @@ def _fastest(rows: int, n: int, count: int) -> Callable[[Rows, int, bool], Indic
         return _by_groups
     # Nanoseconds, fitted to measurements.
     heap = rows * (1.2 * n + 7 * math.log2(count) * count * (1 + math.log(n / count)))
-    insertion = n * (800 + 0.35 * rows * count)
+    insertion = n * (500 + 0.2 * rows * count)
     return _by_insertion if insertion < heap else _by_heap
 
 

@@ -2,14 +2,26 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from ccvjax.ops.arrays import as_float, describe
-from ccvjax.ops.convolution.entry import check_groups
-from ccvjax.ops.dispatch import Lowering, dispatch
-from ccvjax.ops.windows import Padding, Sizes, Window, padding_pairs, per_axis, spatial_shape
+from ccvjax.ops.convolution import overlap_add
+from ccvjax.ops.convolution.entry import check_groups, conv
+from ccvjax.ops.derivatives import Args, with_gradient
+from ccvjax.ops.dispatch import Lowering, dispatch, unless_cpu
+from ccvjax.ops.sharding import varying_like
+from ccvjax.ops.windows import (
+    Padding,
+    Sizes,
+    Window,
+    pad_spatial,
+    padding_pairs,
+    per_axis,
+    spatial_shape,
+)
 
 __all__ = ["conv_transpose"]
 
@@ -44,11 +56,34 @@ def conv_transpose(
     check_groups(groups, x.shape[-1], kernel.shape[-1] * groups)
     window = _window(spatial, kernel.shape[:-2], strides, padding, dilation, output_padding)
     dtype = jnp.result_type(x, kernel)
+    reference, forward, backward = (
+        functools.partial(f, window, groups) for f in (_dilated, _forward, _backward)
+    )
+    empty = None if x.size and kernel.size else "the input is empty"
     lowerings = [
-        Lowering("reference", "dilated input", functools.partial(_dilated, window, groups)),
+        Lowering(
+            "xla",
+            "overlapping patches",
+            with_gradient(
+                reference,
+                lambda x, kernel: (overlap_add.forward(x, kernel, window), None),
+                lambda args, _, g: overlap_add.backward(*args, g, window),
+            ),
+            cannot=empty
+            or (None if groups == 1 == max(window.dilation) else "it has no groups or dilation"),
+            slower=unless_cpu() or (None if max(window.strides) > 1 else "there is no stride"),
+        ),
+        Lowering(
+            "xla",
+            "the passes of conv, exchanged",
+            with_gradient(reference, forward, backward),
+            cannot=empty,
+            slower=unless_cpu(),
+        ),
+        Lowering("reference", "dilated input", reference),
     ]
     args = (x.astype(dtype), kernel.astype(dtype))
-    return dispatch("conv_transpose", lowerings, args, backend=backend)
+    return dispatch("conv_transpose", lowerings, args, backend=backend, batched=(True, False))
 
 
 def _window(
@@ -104,3 +139,30 @@ def _dilated(window: Window, groups: int, x: Array, kernel: Array) -> Array:
         dimension_numbers=(f"N{axes}C", f"{axes}IO", f"N{axes}C"),
         feature_group_count=groups,
     )
+
+
+def _adjoint(window: Window, groups: int, y: Array, kernel: Array) -> Array:
+    """The convolution that takes an array like the result to one like the input."""
+    y = pad_spatial(y, [(0, min(after, 0)) for _, after in window.padding])
+    return conv(
+        y,
+        kernel.mT,
+        strides=window.strides,
+        padding=[(before, max(after, 0)) for before, after in window.padding],
+        dilation=window.dilation,
+        groups=groups,
+        backend="xla",
+    )
+
+
+def _forward(window: Window, groups: int, x: Array, kernel: Array) -> tuple[Array, None]:
+    shape = (len(x), *_output_shape(window, x.shape[1:-1]), kernel.shape[-1] * groups)
+    zeros = varying_like(jnp.zeros(shape, x.dtype), x)
+    (y,) = jax.vjp(lambda y: _adjoint(window, groups, y, kernel), zeros)[1](x)
+    return y, None
+
+
+def _backward(window: Window, groups: int, args: Args, _: None, g: Array) -> Args:
+    x, kernel = args
+    to_x, pull_back = jax.vjp(functools.partial(_adjoint, window, groups, g), kernel)
+    return to_x, *pull_back(x)
