@@ -19,6 +19,8 @@ __all__ = ["nms"]
 
 # On a CPU, this many passes over the boxes cost less than sorting them.
 PICKS_BEFORE_SORTING = 64
+# XLA reduces up to this many elements in one vectorised step.
+RUN = 32
 # An accelerator pays for every turn of a loop, so it takes larger blocks.
 CPU_BLOCK, DEVICE_BLOCK = 128, 1024
 
@@ -129,7 +131,7 @@ def _intersection_over_union(a: Boxes, b: Boxes) -> Array:
 
 
 def _ranks(scores: Array) -> Array:
-    """Positive integers in the order of the scores, NaN highest. Their maximum vectorises."""
+    """Positive integers in the order of the scores, NaN highest."""
     scores = jnp.where(jnp.isnan(scores), jnp.nan, jnp.where(scores == 0, 0, scores))
     bits = lax.bitcast_convert_type(scores, jnp.dtype(f"uint{8 * scores.dtype.itemsize}"))
     return jnp.where(scores < 0, ~bits, bits | ~(~jnp.zeros_like(bits) >> 1))
@@ -139,29 +141,44 @@ def _take(boxes: Boxes, index: Any) -> Boxes:
     return jax.tree.map(lambda field: field[index], boxes)
 
 
-def _pick(progress: Progress, boxes: Boxes, clash: Clash, until: int) -> Progress:
+def _argmax_by_runs(ranks: Array) -> Array:
+    """`argmax`, which XLA does not vectorise, through a maximum of each run, which it does."""
+    runs = ranks.reshape(-1, RUN)
+    best = runs.max(1).argmax()
+    return best * RUN + lax.dynamic_index_in_dim(runs, best, keepdims=False).argmax()
+
+
+def _pick(
+    progress: Progress, boxes: Boxes, clash: Clash, until: int, argmax: Callable[[Array], Array]
+) -> Progress:
     """Chooses the best box that is left and drops those it suppresses, until `until` are chosen."""
-    index = jnp.arange(len(progress.ranks), dtype=jnp.int32)
+    index = jnp.arange(len(progress.ranks))
+
+    def unfinished(state: tuple[Progress, Array]) -> Array:
+        (_, count, ranks), best = state
+        return (count < until) & (ranks[best] > 0)
 
     def step(state: tuple[Progress, Array]) -> tuple[Progress, Array]:
-        (chosen, count, ranks), top = state
-        best = jnp.where(ranks == top, index, len(index)).min()
+        (chosen, count, ranks), best = state
         ranks = jnp.where(clash(_take(boxes, best), boxes) | (index == best), 0, ranks)
-        return Progress(chosen.at[count].set(best), count + 1, ranks), ranks.max()
+        return Progress(chosen.at[count].set(best.astype(jnp.int32)), count + 1, ranks), argmax(
+            ranks
+        )
 
-    state = (progress, progress.ranks.max())
-    return lax.while_loop(lambda s: (s[0].count < until) & (s[1] > 0), step, state)[0]
+    return lax.while_loop(unfinished, step, (progress, argmax(progress.ranks)))[0]
 
 
 def _picks(start: Progress, boxes: Boxes, clash: Clash) -> Array:
-    return _pick(start, boxes, clash, len(start.chosen)).chosen
+    return _pick(start, boxes, clash, len(start.chosen), jnp.argmax).chosen
 
 
 def _picks_then_blocks(start: Progress, boxes: Boxes, clash: Clash) -> Array:
     """Sorts only if boxes are left after the first few picks."""
-    if len(start.chosen) <= PICKS_BEFORE_SORTING:
-        return _picks(start, boxes, clash)
-    progress = _pick(start, boxes, clash, PICKS_BEFORE_SORTING)
+    ranks, boxes = jax.tree.map(lambda x: jnp.pad(x, (0, -len(x) % RUN)), (start.ranks, boxes))
+    picks = min(len(start.chosen), PICKS_BEFORE_SORTING)
+    progress = _pick(start._replace(ranks=ranks), boxes, clash, picks, _argmax_by_runs)
+    if picks == len(start.chosen):
+        return progress.chosen
     return lax.cond(
         progress.ranks.any(),
         lambda: _blocks(progress, boxes, clash, CPU_BLOCK),
