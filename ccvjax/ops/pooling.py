@@ -25,6 +25,7 @@ from ccvjax.ops.windows import (
     pad_spatial,
     per_axis,
     spatial_shape,
+    unit_window,
     window_over,
 )
 
@@ -156,7 +157,7 @@ def _stages(window: Window) -> list[Window]:
     if math.prod(window.size) <= FEW_TAPS:
         return [window]
     rank = len(window.size)
-    unit = Window((1,) * rank, (1,) * rank, ((0, 0),) * rank, (1,) * rank)
+    unit = unit_window(rank)
     return [
         Window(*((*u[:axis], w[axis], *u[axis + 1 :]) for u, w in zip(unit, window, strict=True)))
         for axis in range(rank)

@@ -1,10 +1,12 @@
 """Sliding windows: the size, stride, padding and dilation arguments of convolutions and pools."""
 
 import itertools
+import math
 import numbers
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array
@@ -49,14 +51,23 @@ class Window(NamedTuple):
 
     def patches(self, padded: Array) -> Array:
         """Every window of `padded`, as `[batch, *output, *size, channels]`."""
-        rank = len(self.size)
-        for axis in reversed(range(rank)):
-            starts = np.arange(
-                0, padded.shape[axis + 1] - self.extent[axis] + 1, self.strides[axis]
-            )
+        batch, *spatial, channels = padded.shape
+        rank, pixels = len(spatial), math.prod(spatial)
+        row = jnp.arange(batch).reshape(-1, *[1] * 2 * rank) * pixels
+        for axis, n in enumerate(spatial):
+            pixels //= n
+            starts = np.arange(0, n - self.extent[axis] + 1, self.strides[axis])
             index = starts[:, None] + np.arange(self.size[axis]) * self.dilation[axis]
-            padded = padded.at[(slice(None),) * (axis + 1) + (index,)].get(mode="promise_in_bounds")
-        return padded.transpose(0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2), 2 * rank + 1)
+            row += np.expand_dims(index * pixels, [i for i in range(2 * rank) if i % rank != axis])
+        return (
+            padded.reshape(-1, channels)
+            .at[row]
+            .get(mode="promise_in_bounds", wrap_negative_indices=False)
+        )
+
+
+def unit_window(rank: int) -> Window:
+    return Window((1,) * rank, (1,) * rank, ((0, 0),) * rank, (1,) * rank)
 
 
 def spatial_shape(x: Array) -> tuple[int, ...]:

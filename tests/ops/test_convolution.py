@@ -50,10 +50,10 @@ def test_a_hand_worked_row(options, expected):
 
 @pytest.mark.parametrize(
     ("inputs", "features", "groups"),
-    [(3, 5, 1), (9, 4, 1), (6, 4, 2), (4, 4, 4), (3, 6, 3)],
-    ids=["few channels", "ordinary", "grouped", "depthwise", "multiplied"],
+    [(3, 5, 1), (9, 4, 1), (6, 4, 2), (60, 8, 4), (4, 4, 4), (3, 6, 3)],
+    ids=["few channels", "ordinary", "merged groups", "groups", "depthwise", "multiplied"],
 )
-@settings(max_examples=8)
+@settings(max_examples=6)
 @given(window=windows(), batch=st.sampled_from([2, 1]))
 def test_values_and_gradients_equal_a_loop(inputs, features, groups, window, batch):
     spatial, size, options = window
@@ -135,13 +135,18 @@ def test_bfloat16_is_summed_in_float32(shape, groups):
 
 @pytest.mark.parametrize(
     ("shape", "options"),
-    [((4, 5, 5, 3), {"strides": 2}), ((4, 5, 5, 2), {"groups": 2}), ((12, 8, 8, 64), {})],
-    ids=["patches", "depthwise", "winograd"],
+    [
+        ((4, 5, 5, 3), {"strides": 2}),
+        ((4, 5, 40), {"groups": 2}),
+        ((4, 5, 5, 2), {"groups": 2}),
+        ((12, 8, 8, 64), {}),
+    ],
+    ids=["few channels", "groups", "depthwise", "winograd"],
 )
 def test_every_transformation_works(shape, options, monkeypatch):
     monkeypatch.setattr(winograd, "_examples_per_slice", lambda *_: 4)
     conv = functools.partial(ops.conv, padding="same", **options)
-    kernel = weights(3, 3, shape[-1] // options.get("groups", 1), shape[-1])
+    kernel = weights(*[3] * (len(shape) - 2), shape[-1] // options.get("groups", 1), shape[-1])
     reference = functools.partial(conv, backend="reference")
     assert_transforms(conv, reference, (normal(0, *shape) / 16, kernel), (True, False))
 

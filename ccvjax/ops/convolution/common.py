@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jax.experimental.xla_metadata import set_xla_metadata
+from jaxtyping import Array
 
 from ccvjax.ops.derivatives import with_gradient
-from ccvjax.ops.phases import Phases
 from ccvjax.ops.sharding import varying_like
 from ccvjax.ops.windows import Window
 
@@ -43,11 +43,12 @@ def _run(forward: Any, backward: Any, window: Window, x: Array, kernel: Array) -
     )(x, kernel)
 
 
-def kernel_by_phase(kernel: Array, phases: Phases) -> Float[Array, "taps *strides inputs features"]:
-    """The weight that joins each tap of `phases` to each phase of the input."""
-    flat = kernel.reshape(-1, *kernel.shape[-2:])
-    weights = flat.at[phases.positions.clip(0)].get(mode="promise_in_bounds")
-    return jnp.where(phases.positions[..., None, None] < 0, 0, weights)
+def unfused(fn: Callable[..., Array]) -> Callable[..., Array]:
+    """`fn`, kept apart from the loops that make its arguments.
+
+    A loop that ends in a reshape of its last axis is not vectorised.
+    """
+    return lambda *args: set_xla_metadata(jax.jit(fn)(*args), inlineable="false")
 
 
 def over_slices(

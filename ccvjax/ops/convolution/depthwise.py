@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array
 
 from ccvjax.ops.arrays import widen
-from ccvjax.ops.convolution.common import kernel_by_phase, tuned
+from ccvjax.ops.convolution.common import tuned
 from ccvjax.ops.dispatch import Lowering, unless_cpu
 from ccvjax.ops.phases import phases_of
 from ccvjax.ops.windows import Window, pad_spatial
@@ -19,6 +19,8 @@ from ccvjax.ops.windows import Window, pad_spatial
 MOST_TAPS = 256
 # The sums that one loop can keep in vector registers.
 SUMS_PER_LOOP = 9
+# Lengths of a sum that is unrolled, so that the loop over channels is the one to be vectorised.
+UNROLLED = (8, 7, 9, 10, 6, 11, 5, 4)
 
 
 def lowering(x: Array, kernel: Array, window: Window) -> Lowering:
@@ -44,7 +46,9 @@ def _forward(x: Array, kernel: Array, window: Window) -> Array:
 def _backward(x: Array, kernel: Array, g: Array, window: Window) -> tuple[Array, Array]:
     phases = phases_of(window, x.shape[1:-1])
     taps = phases.taps(widen(g))
-    weights = phases.spread(kernel_by_phase(widen(kernel), phases))
+    flat = jnp.pad(widen(kernel).reshape(-1, x.shape[-1]), ((0, 1), (0, 0)))
+    # Position -1, where a tap does not read a phase, finds the row of zeros.
+    weights = phases.spread(flat[phases.positions])
     to_x = phases.join(_weighted_sum(taps, weights))
 
     blocks = phases.split(widen(x))
@@ -61,9 +65,16 @@ def _weighted_sum(taps: list[Array], weights: Array) -> Array:
 
 
 def _sum_blocks(products: list[Array]) -> list[Array]:
-    """Sums each product over its examples and blocks, to `[*strides, channels]`."""
-    last = products[0].ndim - 3
+    """Sums each product over its examples and blocks, to `[phases, channels]`."""
+    shape = products[0].shape
+    blocks, phases = range(1, len(shape) - 1, 2), range(2, len(shape) - 1, 2)
+    count = shape[0] * math.prod(shape[axis] for axis in blocks)
+    run = next((n for n in UNROLLED if count % n == 0), shape[blocks[-1]])
+    runs = [
+        product.transpose(0, *blocks, *phases, -1).reshape(count // run, run, -1, shape[-1])
+        for product in products
+    ]
     # One reduction of several operands fuses with the products. Separate ones would store them.
-    zeros = [np.zeros((), products[0].dtype)] * len(products)
-    rows = lax.reduce(products, zeros, lambda a, b: list(map(operator.add, a, b)), (last,))
-    return [row.sum((0, *range(1, last, 2))) for row in rows]
+    zeros = [np.zeros((), runs[0].dtype)] * len(runs)
+    partial = lax.reduce(runs, zeros, lambda a, b: list(map(operator.add, a, b)), (1,))
+    return [rows.sum(0) for rows in partial]

@@ -1,15 +1,15 @@
-"""Any convolution as matrix products, in the forms that XLA's CPU back end runs well."""
+"""Any ungrouped convolution as matrix products, in the forms that XLA runs well on the CPU."""
 
 import math
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from ccvjax.ops.convolution.common import kernel_by_phase, over_slices, plain, tuned
+from ccvjax.ops.convolution.common import over_slices, plain, tuned, unfused
 from ccvjax.ops.dispatch import Lowering, unless_cpu
-from ccvjax.ops.phases import phases_of
-from ccvjax.ops.windows import Window, pad_spatial
+from ccvjax.ops.windows import Window, pad_spatial, unit_window
 
 # The elements of the patches that are held at one time.
 SLICE = 2**20
@@ -19,20 +19,18 @@ FEW_CHANNELS = 8
 
 def lowering(x: Array, kernel: Array, window: Window) -> Lowering:
     name = "matrix product" if math.prod(window.size) == 1 else "patches"
-    cannot = None if x.size and kernel.size else "the input is empty"
+    cannot = None if kernel.shape[-2] == x.shape[-1] else "it is for one group"
     run = tuned(_forward, _backward, window)
     return Lowering("xla", name, run, cannot=cannot, slower=unless_cpu())
 
 
 def _forward(x: Array, kernel: Array, window: Window) -> Array:
     inputs, features = kernel.shape[-2:]
-    if inputs != x.shape[-1]:
-        return plain(x, kernel, window)
     if math.prod(window.size) == 1:
         (pixels,) = window.taps(pad_spatial(x, window.padding))
         y = pixels.reshape(-1, inputs) @ kernel.reshape(inputs, features)
         return y.reshape(*pixels.shape[:-1], features)
-    if inputs >= FEW_CHANNELS or window.dilation[-1] > 1:
+    if not _is_narrow(x, window):
         return plain(x, kernel, window)
     # A row of the window is one run of memory, so it can count as a longer row of one channel.
     x = pad_spatial(x, window.padding)
@@ -42,58 +40,50 @@ def _forward(x: Array, kernel: Array, window: Window) -> Array:
     return plain(x.reshape(*x.shape[:-2], -1, 1), kernel, rows)
 
 
+def _is_narrow(x: Array, window: Window) -> bool:
+    return x.shape[-1] < FEW_CHANNELS and window.dilation[-1] == 1
+
+
 def _backward(x: Array, kernel: Array, g: Array, window: Window) -> tuple[Array, Array]:
-    return _input_gradient(x, kernel, g, window), _kernel_gradient(x, kernel, g, window)
+    if math.prod(window.size) == 1:
+        pixels, scatter = jax.vjp(lambda x: window.taps(pad_spatial(x, window.padding))[0], x)
+        (to_x,) = scatter(_forward(g, kernel.mT, unit_window(len(window.size))))
+        return to_x, _summed_outer_products(pixels, g, x.ndim - 1).reshape(kernel.shape)
+    (to_x,) = jax.linear_transpose(lambda x: plain(x, kernel, window), x)(g)
+    gradient = _narrow_kernel_gradient if _is_narrow(x, window) else _kernel_gradient
+    return to_x, gradient(x, g, window).reshape(kernel.shape)
 
 
-def _input_gradient(x: Array, kernel: Array, g: Array, window: Window) -> Array:
-    """A convolution of `g` with stride 1, whose features are the channels of every phase."""
-    rank, inputs = len(window.size), kernel.shape[-2]
-    groups = x.shape[-1] // inputs
-    if math.prod(window.size) == 1 and max(window.strides) > 1:
-        # Only one phase has a gradient.
-        unit = Window(window.size, (1,) * rank, ((0, 0),) * rank, window.dilation)
-        read = _input_gradient(jnp.zeros((*g.shape[:-1], x.shape[-1])), kernel, g, unit)
-        axes = zip(x.shape[1:-1], g.shape[1:-1], window.strides, window.padding, strict=True)
-        return pad_spatial(read, [(-p, n + p - (m - 1) * s - 1, s - 1) for n, m, s, (p, _) in axes])
-    phases = phases_of(window, x.shape[1:-1])
-    weights = kernel_by_phase(kernel, phases)
-    weights = weights.reshape(len(weights), -1, groups, kernel.shape[-1] // groups)
-    weights = weights.transpose(0, 3, 2, 1).reshape(*phases.window.size, weights.shape[-1], -1)
-    # XLA has no fast convolution that crops.
-    cropped = pad_spatial(g, [(min(a, 0), min(b, 0)) for a, b in phases.window.padding])
-    padding = tuple((max(a, 0), max(b, 0)) for a, b in phases.window.padding)
-    y = _forward(cropped, weights, phases.window._replace(padding=padding))
-    y = y.reshape(*y.shape[:-1], groups, *window.strides, inputs)
-    order = [axis for block in range(1, rank + 1) for axis in (block, block + rank + 1)]
-    y = y.transpose(0, *order, rank + 1, y.ndim - 1)
-    return phases.join(y.reshape(*y.shape[:-2], -1))
-
-
-def _kernel_gradient(x: Array, kernel: Array, g: Array, window: Window) -> Array:
-    taps, inputs = math.prod(window.size), kernel.shape[-2]
-    groups, pixels = x.shape[-1] // inputs, math.prod(g.shape[1:-1])
+def _kernel_gradient(x: Array, g: Array, window: Window) -> Array:
+    product = unfused(lambda patches, g: _summed_outer_products(g, patches, x.ndim - 1))
 
     def of_slice(x: Array, g: Array) -> tuple[None, Array]:
-        x = pad_spatial(x, window.padding)
-        patches = window.taps(x)[0] if taps == 1 else window.patches(x)
-        patches = patches.reshape(-1, taps, groups, inputs).transpose(2, 0, 1, 3)
-        g = g.reshape(len(g) * pixels, groups, -1).swapaxes(0, 1)
-        return None, _summed_outer_products(patches.reshape(groups, -1, taps * inputs), g)
+        return None, product(window.patches(pad_spatial(x, window.padding)), g)
 
-    # Each slice also adds to the whole kernel, which must not outweigh its product.
-    most = len(x) if taps == 1 else max(SLICE, 4 * kernel.size) // (pixels * taps * x.shape[-1])
-    _, total = over_slices(of_slice, most, x, g)
-    return total.swapaxes(0, 1).reshape(kernel.shape)
+    # Each slice also adds to the whole kernel, so it needs enough pixels to pay for that.
+    pixels = max(SLICE // (math.prod(window.size) * x.shape[-1]), 4 * g.shape[-1])
+    return over_slices(of_slice, pixels // math.prod(g.shape[1:-1]), x, g)[1].T
 
 
-def _summed_outer_products(
-    a: Float[Array, "group rows m"], b: Float[Array, "group rows n"]
-) -> Float[Array, "group m n"]:
-    wide = jnp.promote_types(a.dtype, jnp.float32)
-    if a.shape[-1] * b.shape[-1] <= 64 * 32:
-        return jnp.einsum("grm,grn->gmn", a, b, preferred_element_type=wide)
-    if a.shape[-1] > b.shape[-1]:
-        return _summed_outer_products(b, a).mT
-    # A product with a transposed left side runs at half the speed of a transpose and a product.
-    return jnp.matmul(lax.optimization_barrier(a.mT), b, preferred_element_type=wide)
+def _narrow_kernel_gradient(x: Array, g: Array, window: Window) -> Array:
+    """Gathers patches along all axes but the last, and slides `g` over them along that one."""
+    columns = window._replace(size=(*window.size[:-1], 1), strides=(*window.strides[:-1], 1))
+    depth = math.prod(columns.size) * x.shape[-1]
+
+    def slide(patches: Array, g: Array) -> Array:
+        g = g.reshape(-1, g.shape[-2], 1, g.shape[-1])
+        over = unit_window(2)._replace(size=g.shape[:2], dilation=(1, window.strides[-1] * depth))
+        return plain(patches.reshape(1, len(g), -1, 1), g, over)
+
+    sums = unfused(slide)(columns.patches(pad_spatial(x, window.padding)), g)
+    sums = sums[0, 0, : window.size[-1] * depth]
+    return sums.reshape(window.size[-1], -1, x.shape[-1], g.shape[-1]).swapaxes(0, 1)
+
+
+def _summed_outer_products(a: Array, b: Array, axes: int) -> Float[Array, "m n"]:
+    """The sum over the first `axes` axes of `a ⊗ b`, each flattened over its other axes."""
+    a, b = (v.reshape(math.prod(v.shape[:axes]), -1) for v in (a, b))
+    # XLA multiplies by a transposed left side at half speed, which pays for the transpose unless
+    # the product is tiny.
+    left = a.T if a.shape[1] * b.shape[1] <= 64 * 32 else lax.optimization_barrier(a.T)
+    return jnp.matmul(left, b, preferred_element_type=jnp.promote_types(a.dtype, jnp.float32))

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from ccvjax.ops.arrays import as_float, describe
-from ccvjax.ops.convolution import depthwise, direct, winograd
+from ccvjax.ops.convolution import depthwise, direct, grouped, winograd
 from ccvjax.ops.convolution.common import plain
 from ccvjax.ops.dispatch import Lowering, dispatch
 from ccvjax.ops.windows import Padding, Sizes, per_axis, spatial_shape, window_over
@@ -29,6 +29,10 @@ def conv(
     `y[o, f] = Σ kernel[j, c, f] · x[o·stride − before + j·dilation, c]`, where `c` runs over the
     input channels of the group of `f`. `padding` is "same", "valid", an integer, or an integer or
     a `(before, after)` pair for each axis.
+
+    On the CPU a large 3×3 convolution uses Winograd's algorithm, whose float32 error is about 1e-5
+    of the output's scale. There a NaN or infinity spreads over its 4×4 tiles, and in a convolution
+    of narrow groups to the neighbouring groups. It never reaches another example.
     """
     x, kernel = as_float(x), as_float(kernel)
     spatial = spatial_shape(x)
@@ -45,10 +49,15 @@ def conv(
         )
     window = window_over(spatial, kernel.shape[:-2], strides, padding, dilation)
     dtype = jnp.result_type(x, kernel)
-    lowerings = [
-        *(module.lowering(x, kernel, window) for module in (depthwise, winograd, direct)),
-        Lowering("reference", "XLA convolution", functools.partial(plain, window=window)),
-    ]
+    lowerings = [Lowering("reference", "XLA convolution", functools.partial(plain, window=window))]
+    if x.size and kernel.size:
+        ungrouped = functools.partial(
+            conv, strides=strides, padding=padding, dilation=dilation, backend=backend
+        )
+        lowerings[:0] = [
+            *(module.lowering(x, kernel, window) for module in (depthwise, winograd, direct)),
+            grouped.lowering(x, kernel, ungrouped),
+        ]
     args = (x.astype(dtype), kernel.astype(dtype))
     return dispatch("conv", lowerings, args, backend=backend, batched=(True, False))
 

@@ -15,21 +15,21 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from ccvjax.ops.arrays import widen
-from ccvjax.ops.convolution.common import over_slices, tuned
+from ccvjax.ops.convolution.common import over_slices, tuned, unfused
 from ccvjax.ops.dispatch import Lowering, unless_cpu
 from ccvjax.ops.windows import Pairs, Window, pad_spatial
 
 # Where the polynomials are evaluated, beside infinity. These round less than 0, ±1 and ±2 do.
 POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 # The transformed elements that are held at one time, on the wider side of the product.
-SLICE = 2**20
+SLICE = 2**19
 # What transforming an element of an image or a kernel costs, in multiplications of a product.
 IMAGE_COST, KERNEL_COST = 40, 60
 
 
 def lowering(x: Array, kernel: Array, window: Window) -> Lowering:
     run = tuned(_forward, _backward, window)
-    dense = kernel.shape[:-1] == (3, 3, x.shape[-1]) and x.size and kernel.size
+    dense = kernel.shape[:-1] == (3, 3, x.shape[-1])
     if not dense or {*window.strides, *window.dilation} != {1} or np.max(window.padding) > 2:
         return Lowering("xla", "Winograd", run, cannot="it is for plain 3×3 convolutions")
     tile = _best_tile(x, kernel)
@@ -131,8 +131,10 @@ def _transform_blocks(x: Array, tile: int) -> Float[Array, "points channels tile
     matrix = _matrices(tile)[0]
     x = pad_spatial(widen(x), [(0, -n % tile) for n in x.shape[1:3]])
     _, _, width, channels = x.shape
-    blocks = x.reshape(-1, tile, width // tile, tile, channels).transpose(1, 3, 4, 0, 2)
-    return _product(_on_both_axes(matrix), blocks.reshape(tile**2, channels, -1))
+    blocks = x.reshape(-1, tile, width // tile, tile, channels).transpose(1, 3, 0, 2, 4)
+    # Only a transpose of just the last two axes is vectorised, so it is a step of its own.
+    transform = unfused(functools.partial(_product, _on_both_axes(matrix)))
+    return unfused(lambda b: transform(b.mT))(blocks.reshape(tile**2, -1, channels))
 
 
 def _on_both_axes(matrix: np.ndarray) -> np.ndarray:

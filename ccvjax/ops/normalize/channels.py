@@ -1,8 +1,4 @@
-"""Batch norm in its two halves, between which layers fuse: the statistics, and the rescaling.
-
-The deviation from the mean is spelled differently in each sum that needs it. XLA stores a value
-that a sum shares with anything else, and fuses it otherwise.
-"""
+"""Batch norm in its two halves, between which layers fuse: the statistics, and the rescaling."""
 
 import functools
 from collections.abc import Hashable
@@ -17,6 +13,14 @@ from ccvjax.ops.arrays import widen
 from ccvjax.ops.dispatch import Lowering, dispatch
 
 Moments = tuple[Float[Array, " channels"], Float[Array, " channels"]]
+
+
+def private(use: int, statistic: Array) -> Array:
+    """A copy of a small array that XLA cannot merge with those of another `use`.
+
+    A sum fuses with its terms only if it shares none of them, not even a broadcast.
+    """
+    return lax.optimization_barrier((statistic, jnp.int32(use)))[0]
 
 
 class Rescaling(NamedTuple):
@@ -42,7 +46,9 @@ def _rescale_tangent(
 ) -> tuple[Array, Array]:
     (x, mean, gain, _), (to_x, to_mean, to_gain, to_bias) = primals, tangents
     # The mean and the bias are joined first, so that their gradients share one sum over x.
-    return _rescale(*primals), to_x * gain + (x + -mean) * to_gain + (to_bias - to_mean * gain)
+    return _rescale(*primals), to_x * gain + (x - private(1, mean)) * to_gain + (
+        to_bias - to_mean * gain
+    )
 
 
 def channel_moments(x: Array, axis_name: Hashable | None, backend: str | None = None) -> Moments:
@@ -63,7 +69,7 @@ def _average(axis_name: Hashable | None, x: Array) -> Array:
 
 def _plain_moments(axis_name: Hashable | None, x: Array) -> Moments:
     mean = _average(axis_name, widen(x))
-    return mean, _average(axis_name, jnp.square(widen(x) - lax.optimization_barrier(mean)))
+    return mean, _average(axis_name, jnp.square(widen(x) - private(0, mean)))
 
 
 _moments = jax.custom_jvp(_plain_moments, nondiff_argnums=(0,))

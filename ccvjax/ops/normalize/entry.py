@@ -10,9 +10,9 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from ccvjax.ops.arrays import as_float, describe, widen
-from ccvjax.ops.dispatch import Lowering, dispatch
-from ccvjax.ops.normalize import plain
+from ccvjax.ops.dispatch import Lowering, dispatch, unless_cpu
 from ccvjax.ops.normalize.channels import Rescaling, channel_moments
+from ccvjax.ops.normalize.examples import Norm, fused, plain
 
 __all__ = ["batch_norm", "group_norm", "layer_norm", "rms_norm"]
 
@@ -35,7 +35,8 @@ def layer_norm(
     """
     x = as_float(x)
     axes = sorted_axes(axis, x.ndim)
-    return _normalize("layer_norm", x, *_affine(x, axes, scale, bias), axes, epsilon, backend)
+    args = (x, *_affine(x, axes, scale, bias))
+    return _normalize("layer_norm", Norm(axes, epsilon), args, backend)
 
 
 def rms_norm(
@@ -49,7 +50,8 @@ def rms_norm(
     """`scale · x / √(mean(x²) + epsilon)`, with the mean over `axis`, in float32."""
     x = as_float(x)
     axes = sorted_axes(axis, x.ndim)
-    return _normalize("rms_norm", x, *_affine(x, axes, scale, None), axes, epsilon, backend)
+    args = (x, *_affine(x, axes, scale, None))
+    return _normalize("rms_norm", Norm(axes, epsilon, center=False), args, backend)
 
 
 def group_norm(
@@ -77,12 +79,9 @@ def group_norm(
             f"Use one of {options}."
         )
     others = range(1, x.ndim) if reduce_axis is None else sorted_axes(reduce_axis, x.ndim)
-    axes = tuple(sorted({axis + (axis >= cut) for axis in (cut, *others)}))
-    grouped = (
-        a.reshape(*a.shape[:cut], groups, channels // groups, *a.shape[cut + 1 :])
-        for a in (x, *_affine(x, (cut,), scale, bias))
-    )
-    return _normalize("group_norm", *grouped, axes, epsilon, backend).reshape(x.shape)
+    axes = tuple(axis for axis in others if axis != cut)
+    norm = Norm(axes, epsilon, group_axis=cut, groups=groups)
+    return _normalize("group_norm", norm, (x, *_affine(x, (cut,), scale, bias)), backend)
 
 
 def batch_norm(
@@ -130,17 +129,9 @@ def _affine(x: Array, axes: tuple[int, ...], scale: Any, bias: Any) -> tuple[Arr
     return prepare("scale", scale, 1), prepare("bias", bias, 0)
 
 
-def _normalize(
-    op: str,
-    x: Array,
-    scale: Array,
-    bias: Array,
-    axes: tuple[int, ...],
-    epsilon: float,
-    backend: str | None,
-) -> Array:
-    reference = functools.partial(
-        plain.normalize, axes=axes, epsilon=epsilon, center=op != "rms_norm"
-    )
-    lowerings = [Lowering("reference", "two passes", reference)]
-    return dispatch(op, lowerings, (x, scale, bias), backend=backend)
+def _normalize(op: str, norm: Norm, args: tuple[Array, ...], backend: str | None) -> Array:
+    lowerings = [
+        Lowering("xla", "fused sums", functools.partial(fused, norm), slower=unless_cpu()),
+        Lowering("reference", "two passes", functools.partial(plain, norm)),
+    ]
+    return dispatch(op, lowerings, args, backend=backend)
