@@ -97,12 +97,13 @@ def swiglu(
 def _tile_sizes(x: Array, kernels: Array, runs: Runs) -> Sizes:
     """Evenly spaced sizes that balance the rows a tile wastes against its fixed cost."""
     rows = len(x)
-    # Each size is one more loop to compile, which a small product never pays back.
-    count = 6 if rows * kernels[0].size >= 2**26 else 2
+    # Each size is one more loop to compile, which only a large product pays back.
+    work = rows * math.prod(kernels.shape[1:])
+    count = 12 if work >= 2**27 else 4 if work >= 2**23 else 2
     # In rows: copying the kernel on a CPU, and elsewhere launching an iteration.
     fixed_cost = 45 if context.platform() == "cpu" else 1000
     mean_run = rows / max(len(runs.end) - 1, 1)
-    step = 8 * math.ceil(math.sqrt(2 * fixed_cost * mean_run / count) / 8)
+    step = 4 * math.ceil(math.sqrt(2 * fixed_cost * mean_run / count) / 4)
     return tuple(sorted({min(step * (i + 1), rows) for i in range(count)} - {0}))
 
 
