@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import lax
+from torch.nn.functional import grouped_mm, silu
 
 import ccvjax as cx
 from benchmarks.harness import OURS, Case
@@ -57,20 +58,18 @@ def product_case(
     def in_jax(product: Callable[..., Any], backend: str | None = None) -> Run:
         return jax_pass(product, arrays(), [jnp.asarray(counts)], backward, backend)
 
-    def loop() -> Run:
-        lengths = counts.tolist()
-        return torch_pass(
-            lambda x, kernels: torch.cat(list(map(torch.mm, x.split(lengths), kernels))),
-            arrays(),
-            backward,
-            split=True,
-        )
+    def loop(x: Any, kernels: Any) -> Any:
+        return torch.cat(list(map(torch.mm, x.split(counts.tolist()), kernels)))
 
     def grouped() -> Run:
         ends = torch.tensor(counts.cumsum(), dtype=torch.int32, device="cuda")
         return torch_pass(functools.partial(grouped_mm, offs=ends), arrays(), backward)
 
-    builders = {OURS: lambda: in_jax(ops.segmented_matmul), "torch loop": loop}
+    builders = {
+        OURS: lambda: in_jax(ops.segmented_matmul),
+        "torch loop": lambda: torch_pass(loop, arrays(), backward),
+        "torch loop, separate kernels": lambda: torch_pass(loop, arrays(), backward, split=True),
+    }
     if ON_GPU:
         builders["Hopper kernel"] = lambda: in_jax(ops.segmented_matmul, "pallas")
         builders["grouped_mm"] = grouped
@@ -106,7 +105,7 @@ def layer_case(tokens: int, width: int, hidden: int, experts: int, top_k: int) -
     def in_torch(x: Any, router: Any, gate: Any, up: Any, down: Any) -> Any:
         weights, chosen = (x.float() @ router.float()).softmax(-1).topk(top_k)
         order, counts = chosen.ravel().argsort(), chosen.ravel().bincount(minlength=experts)
-        rows, silu = x.index_select(0, order // top_k), torch.nn.functional.silu
+        rows = x.index_select(0, order // top_k)
         if ON_GPU:
             product = functools.partial(grouped_mm, offs=counts.cumsum(0).int())
             y = product(silu(product(rows, gate)) * product(rows, up), down)
@@ -118,7 +117,7 @@ def layer_case(tokens: int, width: int, hidden: int, experts: int, top_k: int) -
 
     builders = {
         OURS: lambda: jax_pass(ours, arrays()),
-        "grouped_mm" if ON_GPU else "torch loop": lambda: torch_pass(
+        "grouped_mm" if ON_GPU else "torch loop, separate kernels": lambda: torch_pass(
             in_torch, arrays(), split=not ON_GPU
         ),
     }
@@ -129,10 +128,6 @@ def layer_case(tokens: int, width: int, hidden: int, experts: int, top_k: int) -
         builders["ragged_dot"] = lambda: jax_pass(ragged, arrays())
     name = f"mixture {tokens} tokens, {width}x{hidden}, top {top_k} of {experts}"
     return lazy_case(name, builders)
-
-
-def grouped_mm(x: Any, kernels: Any, offs: Any) -> Any:
-    return torch.nn.functional.grouped_mm(x, kernels, offs=offs)
 
 
 def lazy_case(name: str, builders: dict[str, Callable[[], Run]]) -> Case:
@@ -165,7 +160,7 @@ def jax_pass(
 def torch_pass(
     f: Callable[..., Any], arrays: list[np.ndarray], backward: bool = True, split: bool = False
 ) -> Run:
-    """As `jax_pass`. `split` gives each expert tensors of its own, which is fastest for a loop."""
+    """As `jax_pass`. `split` gives each expert its own tensors, so no gradient is stacked."""
     options = {"device": "cuda", "dtype": torch.bfloat16} if ON_GPU else {}
     tensor = functools.partial(torch.tensor, requires_grad=backward, **options)
     inputs = [list(map(tensor, a)) if split and a.ndim == 3 else tensor(a) for a in arrays[:-1]]

@@ -1,16 +1,21 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P
+from jax.sharding import AxisType
 
 import ccvjax as cx
 from ccvjax import context
 from ccvjax import layers as L
-from tests.support.checks import assert_close, assert_matches, normal
-from tests.support.kernels import GPU, REFERENCE, XLA, every_backend
+from tests.support.checks import assert_close, assert_matches, assert_transforms, normal
+from tests.support.kernels import GPU, REFERENCE, XLA, Backend, every_backend
 
 WIDTH, HIDDEN, EXPERTS = 6, 5, 4
+# Off the CPU, rows are sorted in memory and go through the two segmented operations.
+IN_STAGES = Backend("xla", "cuda")
 PARAMS = {
     "router": normal(0, WIDTH, EXPERTS),
     "gate_kernel": normal(1, EXPERTS, WIDTH, HIDDEN) / 2,
@@ -66,7 +71,8 @@ def test_a_missing_expert_names_the_layer():
 
 
 @pytest.mark.parametrize(
-    ("backend", "top_k", "renormalize"), [(XLA, 2, False), (REFERENCE, 3, True)]
+    ("backend", "top_k", "renormalize"),
+    [(XLA, 2, False), (IN_STAGES, 4, False), (REFERENCE, 3, True)],
 )
 def test_mixture_equals_a_dense_sum_over_experts(backend, top_k, renormalize):
     layer = L.MixtureOfExperts(EXPERTS, HIDDEN, top_k, renormalize, balance_weight=1.0)
@@ -88,7 +94,8 @@ def test_mixture_in_bfloat16(backend):
     assert_close(y, jax.jit(every_expert_on_every_token)(PARAMS, x)[0], 2**-5)
 
 
-def test_masked_tokens_reach_nothing():
+@pytest.mark.parametrize("backend", [XLA, IN_STAGES])
+def test_masked_tokens_reach_nothing(backend):
     layer = L.MixtureOfExperts(EXPERTS, HIDDEN, renormalize=True, balance_weight=1.0)
     mask = np.array([True, False, True, True, False])
 
@@ -97,7 +104,8 @@ def test_masked_tokens_reach_nothing():
         return jnp.zeros(x.shape).at[mask].set(y), balance
 
     x = np.where(mask[:, None], normal(4, 5, WIDTH), np.nan)
-    assert_matches(lambda *args: with_balance(layer)(*args, mask), expected, PARAMS, x)
+    with backend.context():
+        assert_matches(lambda *args: with_balance(layer)(*args, mask), expected, PARAMS, x)
 
 
 def test_a_nan_token_spoils_only_its_own_output():
@@ -108,8 +116,10 @@ def test_a_nan_token_spoils_only_its_own_output():
     assert_close(y, jax.jit(every_expert_on_every_token)(PARAMS, x)[0])
 
 
-@pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
-def test_several_devices_route_their_own_tokens_and_share_one_balance_loss(axis_type):
+@pytest.mark.parametrize(
+    ("backend", "axis_type"), [(XLA, AxisType.Auto), (IN_STAGES, AxisType.Explicit)]
+)
+def test_devices_route_their_own_tokens_and_share_one_balance_loss(backend, axis_type):
     mesh = jax.make_mesh((4,), ("data",), (axis_type,), devices=jax.devices()[:4])
     x = normal(4, 4, 3, WIDTH)
 
@@ -123,10 +133,19 @@ def test_several_devices_route_their_own_tokens_and_share_one_balance_loss(axis_
     expected = gradients(every_expert_on_every_token)(PARAMS, x)
     layer = L.MixtureOfExperts(EXPERTS, HIDDEN, balance_weight=1.0)
     divided = jax.device_put(x, jax.NamedSharding(mesh, P("data")))
-    with jax.set_mesh(mesh), context.updated(mesh=mesh):
+    with jax.set_mesh(mesh), context.updated(mesh=mesh), backend.context():
         step = gradients(with_balance(layer)).lower(PARAMS, divided).compile()
     assert "all-gather" not in step.as_text()
     assert_close(step(PARAMS, divided), expected)
+
+
+def test_mixture_under_transformations():
+    def on_tokens(f):
+        return lambda x, down_kernel: f(PARAMS | {"down_kernel": down_kernel}, x)[0]
+
+    mixture = on_tokens(with_balance(L.MixtureOfExperts(EXPERTS, HIDDEN, top_k=1)))
+    dense = on_tokens(functools.partial(every_expert_on_every_token, top_k=1))
+    assert_transforms(mixture, dense, (normal(4, 4, WIDTH), PARAMS["down_kernel"]), (True, False))
 
 
 def test_the_reference_mixture_has_forward_mode():

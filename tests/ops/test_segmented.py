@@ -137,11 +137,11 @@ def test_odd_traced_runs_spoil_no_other_row(backend, case):
 
 
 @every_backend()
+@pytest.mark.filterwarnings("ignore:invalid value")
 def test_a_nan_stays_in_its_row_and_its_expert(backend):
     x, *_, g = arrays = operands(21, 5, 7, 3)
     x[4], g[9] = np.nan, np.inf
-    with np.errstate(invalid="ignore"):
-        check(backend, "matmul", [4, 6, 11], [0, 1, 2], np.repeat([0, 1, 2], [4, 6, 11]), arrays)
+    check(backend, "matmul", [4, 6, 11], [0, 1, 2], np.repeat([0, 1, 2], [4, 6, 11]), arrays)
 
 
 @every_backend()
@@ -173,11 +173,11 @@ def test_vmap_over_x_with_a_single_row_for_all_routes(backend):
         assert_close(actual, swiglu_by_rows(np.repeat([0, 1, 2], [2, 3, 4]), *arrays)[0], 2**-8)
 
 
-@given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 150)), min_size=8, max_size=8))
+@given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 260)), min_size=8, max_size=8))
 def test_every_tile_size_of_a_large_product(runs):
     indices, counts = zip(*runs, strict=True)
-    row_experts = spell_out(1200, *runs)
-    check(XLA, "matmul", counts, indices, row_experts, operands(1200, 256, 256, 5))
+    row_experts = spell_out(2080, *runs)
+    check(XLA, "matmul", counts, indices, row_experts, operands(2080, 256, 256, 5))
 
 
 def test_transformations():

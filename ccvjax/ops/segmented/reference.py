@@ -3,8 +3,9 @@
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
+from ccvjax.ops.arrays import widen
 from ccvjax.ops.sharding import varying_like
 from ccvjax.tiling import gating
 from ccvjax.tiling.runs import Runs
@@ -33,5 +34,14 @@ def swiglu(
     weights: Float[Array, "rows 1"],
     runs: Runs,
     clamp: float | None,
-) -> Float[Array, "rows features"]:
-    return gating.swiglu(matmul(x, gate_kernels, runs), matmul(x, up_kernels, runs), weights, clamp)
+    down_kernels: Float[Array, "experts features inputs"] | None = None,
+    tokens: Int[Array, "rows 1"] | None = None,
+) -> Array:
+    """With `down_kernels`, whole experts: row r reads `x[tokens[r]]` and adds to that output."""
+    rows = x if tokens is None else x[tokens[:, 0]]
+    gate, up = matmul(rows, gate_kernels, runs), matmul(rows, up_kernels, runs)
+    hidden = gating.swiglu(gate, up, weights, clamp)
+    if down_kernels is None or tokens is None:
+        return hidden
+    y = widen(matmul(hidden, down_kernels, runs))
+    return jax.ops.segment_sum(y, tokens[:, 0], len(x)).astype(x.dtype)

@@ -1,20 +1,25 @@
 """Sends tokens to their experts and sums what comes back."""
 
+import functools
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from ccvjax import context
 from ccvjax.ops.arrays import widen
+from ccvjax.ops.dispatch import Lowering, dispatch, unless_cpu
+from ccvjax.ops.segmented import reference, tiled
 from ccvjax.ops.segmented.entry import segmented_matmul, segmented_swiglu
+from ccvjax.tiling.runs import Runs
 
 
 def count_choices(chosen: Int[Array, "tokens k"], experts: int) -> Int[Array, " experts"]:
-    return (chosen[..., None] == jnp.arange(experts)).sum((0, 1))
+    return (chosen[..., None] == jnp.arange(experts)).sum((0, 1), dtype=jnp.int32)
 
 
 def run_experts(
-    tokens: Float[Array, "tokens width"],
+    x: Float[Array, "tokens width"],
     chosen: Int[Array, "tokens k"],
     weights: Float[Array, "tokens k"],
     gate_kernels: Float[Array, "experts width hidden"],
@@ -23,33 +28,44 @@ def run_experts(
     clamp: float | None,
 ) -> Float[Array, "tokens width"]:
     """The weighted sum of each token's chosen experts. A choice past the last expert gives 0."""
+    experts = len(gate_kernels)
+    # Each choice becomes a row, and the rows are sorted by expert.
     order = jnp.argsort(chosen.ravel())[:, None]
-    places = jnp.argsort(order, axis=0)
-    counts = count_choices(chosen, len(gate_kernels))
-    token_of_row, rows_of_token = order // chosen.shape[1], places.reshape(chosen.shape)
+    tokens, counts = order // chosen.shape[1], count_choices(chosen, experts)
 
-    # The reference keeps to plain gathers, which have forward-mode derivatives.
-    gather = _summed_rows if context.current().backend == "reference" else _gather_both_ways
-    hidden = segmented_swiglu(
-        gather(tokens, token_of_row, rows_of_token),
-        gate_kernels,
-        up_kernels,
-        counts,
-        route_weights=gather(weights.ravel(), order, places),
-        clamp=clamp,
-    )
-    return gather(segmented_matmul(hidden, down_kernels, counts), rows_of_token, token_of_row)
+    def whole(swiglu: Callable[..., Array], x: Array, weights: Array, *kernels: Array) -> Array:
+        gate, up, down = kernels
+        runs = Runs.of(counts, jnp.arange(experts, dtype=jnp.int32), len(order))
+        return swiglu(x, gate, up, weights.ravel()[order], runs, clamp, down, tokens)
+
+    def in_stages(x: Array, weights: Array, gate: Array, up: Array, down: Array) -> Array:
+        places = jnp.argsort(order, axis=0)
+        rows_of_token = places.reshape(chosen.shape)
+        rows, weights = _gather(x, tokens, rows_of_token), _gather(weights.ravel(), order, places)
+        hidden = segmented_swiglu(rows, gate, up, counts, route_weights=weights, clamp=clamp)
+        return _gather(segmented_matmul(hidden, down, counts), rows_of_token, tokens)
+
+    fused, plain = (functools.partial(whole, module.swiglu) for module in (tiled, reference))
+    lowerings = [
+        Lowering("xla", "whole experts on row tiles", fused, slower=unless_cpu()),
+        Lowering("xla", "sorted rows through the segmented operations", in_stages),
+        Lowering("reference", "masked products for each expert", plain),
+    ]
+    args = x, weights, gate_kernels, up_kernels, down_kernels
+    return dispatch("mixture_of_experts", lowerings, args, backend=None)
 
 
-def _summed_rows(source: Array, reads: Int[Array, "rows n"], read_by: Array) -> Array:
-    """Row r sums the rows `reads[r]` of `source`. `read_by[s]` lists the rows that read row s."""
+@jax.custom_vjp
+def _gather(source: Array, reads: Int[Array, "rows n"], read_by: Int[Array, "sources m"]) -> Array:
+    """Row r sums the rows `reads[r]` of `source`. `read_by[s]` lists the rows that read row s.
+
+    The gradient is then a gather too, where a scatter would be slow and, on a GPU, not repeatable.
+    """
     parts = (source.at[column].get(mode="promise_in_bounds") for column in reads.T)
-    return sum(map(widen, parts), jnp.zeros(())).astype(source.dtype)
+    return functools.reduce(jnp.add, map(widen, parts)).astype(source.dtype)
 
 
-# A gather's own gradient is a scatter, which is slow, and on a GPU not repeatable.
-_gather_both_ways = jax.custom_vjp(_summed_rows)
-_gather_both_ways.defvjp(
-    lambda source, reads, read_by: (_gather_both_ways(source, reads, read_by), (read_by, reads)),
-    lambda reversed_indices, g: (_gather_both_ways(g, *reversed_indices), None, None),
+_gather.defvjp(
+    lambda source, reads, read_by: (_gather(source, reads, read_by), (read_by, reads)),
+    lambda reversed_indices, g: (_gather(g, *reversed_indices), None, None),
 )

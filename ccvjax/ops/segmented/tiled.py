@@ -1,50 +1,38 @@
-"""The XLA lowering: loops over row tiles, each with one expert's kernel.
-
-XLA needs static shapes, so there is one loop for each of a few tile sizes. A run is cut into tiles
-of the largest size, and what is left goes to the smallest size that holds it.
-"""
+"""The XLA lowerings, written as one step for each row tile."""
 
 import functools
-import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import lax
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
-from ccvjax import context
 from ccvjax.ops.derivatives import with_gradient
 from ccvjax.ops.segmented import reference
-from ccvjax.ops.sharding import varying_like
+from ccvjax.ops.segmented.tile_loop import Tile, TileLoop, wide_zeros
 from ccvjax.tiling import gating
-from ccvjax.tiling.runs import NO_GRADIENT, Runs, row_tiles
+from ccvjax.tiling.runs import NO_GRADIENT, Runs
 
-T = TypeVar("T")
-Sizes = tuple[int, ...]
-
-_slice = functools.partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
-_update = functools.partial(lax.dynamic_update_slice_in_dim, axis=0, allow_negative_indices=False)
+Args = tuple[Any, ...]
 
 
 def matmul(x: Array, kernels: Array, runs: Runs) -> Array:
-    sizes = _tile_sizes(x, kernels, runs)
+    loop = TileLoop.fitting(len(x), kernels, runs, most=12)
 
     def forward(x: Array, kernels: Array, runs: Runs) -> tuple[Array, None]:
-        def step(tile: _Tile, y: Array) -> Array:
-            return tile.write(y, tile.window(x) @ tile.kernel(kernels))
+        def step(tile: Tile, y: Array) -> Array:
+            return tile.write(y, tile.times(tile.window(x), kernels))
 
-        y = jnp.zeros((len(x), kernels.shape[2]), x.dtype)
-        return _over_tiles(runs, sizes, step, varying_like(y, x)), None
+        y = loop.fold(runs, step, wide_zeros(x, (len(x), kernels.shape[2])))
+        return y.astype(x.dtype), None
 
-    def backward(args: tuple[Any, ...], _: None, g: Array) -> tuple[Any, ...]:
+    def backward(args: Args, _: None, g: Array) -> Args:
         x, kernels, runs = args
 
-        def step(tile: _Tile, totals: list[Array]) -> list[Array]:
-            return _add_gradients(tile, totals, x, [kernels], [tile.window(g)])
+        def step(tile: Tile, totals: list[Array]) -> list[Array]:
+            to_x, sums = tile.pull_back(tile.window(x), [kernels], [tile.window(g)], totals[1:])
+            return [tile.write(totals[0], to_x), *sums]
 
-        return *_over_tiles(runs, sizes, step, _zero_gradients(x, [kernels])), NO_GRADIENT
+        return *loop.fold(runs, step, [wide_zeros(x), wide_zeros(kernels)]), NO_GRADIENT
 
     return with_gradient(reference.matmul, forward, backward)(x, kernels, runs)
 
@@ -56,117 +44,72 @@ def swiglu(
     weights: Array,
     runs: Runs,
     clamp: float | None,
+    down_kernels: Float[Array, "experts features width"] | None = None,
+    tokens: Int[Array, "rows 1"] | None = None,
 ) -> Array:
-    sizes = _tile_sizes(x, gate_kernels, runs)
+    """Given `down_kernels` and `tokens` it runs whole experts, as `reference.swiglu` describes.
+
+    A tile then gathers its rows and adds its results to their tokens, so that no array with a row
+    for each choice exists but the two products that the backward pass needs.
+    """
+    # Its loops take two to three times as long to compile as those of `matmul`.
+    loop = TileLoop.fitting(len(weights), gate_kernels, runs, most=6)
+    hidden_shape = len(weights), gate_kernels.shape[2]
     activate = functools.partial(gating.swiglu, clamp=clamp)
 
     def forward(*args: Any, keep: bool = True) -> tuple[Array, list[Array]]:
-        x, *kernels, weights, runs = args
+        x, *kernels, weights, runs, down, tokens = args
 
-        def step(tile: _Tile, outputs: list[Array]) -> list[Array]:
-            products = [tile.window(x) @ tile.kernel(kernel) for kernel in kernels]
-            results = [activate(*products, tile.window(weights)), *products]
-            return list(map(tile.write, outputs, results))
+        def step(tile: Tile, carry: list[Array]) -> list[Array]:
+            y, *kept = carry
+            rows = _read(tile, x, tokens)
+            products = [tile.times(rows, kernel) for kernel in kernels]
+            result = activate(*products, tile.window(weights))
+            if down is not None:
+                result = tile.times(result, down)
+            return [_put(tile, y, result, tokens), *map(tile.write, kept, products)]
 
-        zeros = varying_like(jnp.zeros((len(x), kernels[0].shape[2]), x.dtype), x)
-        y, *products = _over_tiles(runs, sizes, step, [zeros] * (3 if keep else 1))
-        return y, products
+        y = wide_zeros(x, hidden_shape if down is None else x.shape)
+        y, *products = loop.fold(runs, step, [y, *[wide_zeros(x, hidden_shape)] * (2 * keep)])
+        return y.astype(x.dtype), [product.astype(x.dtype) for product in products]
 
-    def backward(args: tuple[Any, ...], products: list[Array], g: Array) -> tuple[Any, ...]:
-        x, *kernels, weights, runs = args
+    def backward(args: Args, products: list[Array], g: Array) -> Args:
+        x, *kernels, weights, runs, down, tokens = args
 
-        def step(tile: _Tile, totals: list[Array]) -> list[Array]:
-            pull_back = jax.vjp(activate, *map(tile.window, (*products, weights)))[1]
-            *to_products, to_weights = pull_back(tile.window(g))
-            return [
-                *_add_gradients(tile, totals[:-1], x, kernels, to_products),
-                tile.write(totals[-1], to_weights),
-            ]
+        def step(tile: Tile, totals: list[Any]) -> list[Any]:
+            to_x, *to_kernels, to_weights, to_down = totals
+            hidden, pull_back = jax.vjp(activate, *map(tile.window, (*products, weights)))
+            to_hidden = _read(tile, g, tokens)
+            if down is not None:
+                to_hidden, (to_down,) = tile.pull_back(hidden, [down], [to_hidden], [to_down])
+            *to_products, to_own_weights = pull_back(to_hidden.astype(hidden.dtype))
+            rows = _read(tile, x, tokens)
+            to_rows, to_kernels = tile.pull_back(rows, kernels, to_products, to_kernels)
+            to_weights = tile.write(to_weights, to_own_weights)
+            return [_put(tile, to_x, to_rows, tokens), *to_kernels, to_weights, to_down]
 
-        zeros = [*_zero_gradients(x, kernels), jnp.zeros_like(weights)]
-        return *_over_tiles(runs, sizes, step, zeros), NO_GRADIENT
+        zeros = jax.tree.map(wide_zeros, [x, *kernels, weights, down])
+        *gradients, to_down = loop.fold(runs, step, zeros)
+        return *gradients, NO_GRADIENT, to_down, None
 
     return with_gradient(
-        functools.partial(reference.swiglu, clamp=clamp),
+        lambda *args: reference.swiglu(*args[:5], clamp, *args[5:]),
         forward,
         backward,
         lambda *args: forward(*args, keep=False)[0],
-    )(x, gate_kernels, up_kernels, weights, runs)
+    )(x, gate_kernels, up_kernels, weights, runs, down_kernels, tokens)
 
 
-def _tile_sizes(x: Array, kernels: Array, runs: Runs) -> Sizes:
-    """Evenly spaced sizes that balance the rows a tile wastes against its fixed cost."""
-    rows = len(x)
-    # Each size is one more loop to compile, which only a large product pays back.
-    work = rows * math.prod(kernels.shape[1:])
-    count = 12 if work >= 2**27 else 4 if work >= 2**23 else 2
-    # In rows: copying the kernel on a CPU, and elsewhere launching an iteration.
-    fixed_cost = 45 if context.platform() == "cpu" else 1000
-    mean_run = rows / max(len(runs.end) - 1, 1)
-    step = 4 * math.ceil(math.sqrt(2 * fixed_cost * mean_run / count) / 4)
-    return tuple(sorted({min(step * (i + 1), rows) for i in range(count)} - {0}))
+def _read(tile: Tile, x: Array, tokens: Array | None) -> Array:
+    if tokens is None:
+        return tile.window(x)
+    return x.at[tile.window(tokens)[:, 0]].get(
+        mode="promise_in_bounds", wrap_negative_indices=False
+    )
 
 
-class _Tile(NamedTuple):
-    """A window of `size` rows from `start`, in which the rows `begin` to `end` are its own."""
-
-    size: int
-    start: Int[Array, ""]
-    begin: Int[Array, ""]
-    end: Int[Array, ""]
-    expert: Int[Array, ""]
-
-    def window(self, x: Array) -> Array:
-        return _slice(x, self.start, self.size)
-
-    def own(self, window: Array, others: Any = 0) -> Array:
-        rows = self.start + lax.broadcasted_iota(self.start.dtype, (self.size, 1), 0)
-        return jnp.where((rows >= self.begin) & (rows < self.end), window, others)
-
-    def write(self, y: Array, values: Array) -> Array:
-        return _update(y, self.own(values.astype(y.dtype), self.window(y)), self.start)
-
-    def kernel(self, kernels: Array) -> Array:
-        return _slice(kernels, self.expert, 1)[0]
-
-    def add(self, kernels: Array, values: Array) -> Array:
-        return _update(kernels, _slice(kernels, self.expert, 1) + values[None], self.expert)
-
-
-def _over_tiles(runs: Runs, sizes: Sizes, step: Callable[[_Tile, T], T], carry: T) -> T:
-    """Folds `step` over the tiles that have an expert. The first array of `carry` has all rows."""
-    if not sizes:
-        return carry
-    rows = len(jax.tree.leaves(carry)[0])
-    begin, end, expert, _ = row_tiles(runs, rows, sizes[-1])
-    lengths = jnp.where(expert < 0, 0, end - begin)
-    _, *columns = lax.sort((lengths, begin, end, expert))
-    bounds = (lengths <= jnp.array([0, *sizes])[:, None]).sum(1)
-
-    def visit(size: int, index: Array, carry: T) -> T:
-        begin, end, expert = (_slice(column, index, 1)[0] for column in columns)
-        return step(_Tile(size, jnp.minimum(begin, rows - size), begin, end, expert), carry)
-
-    for i, size in enumerate(sizes):
-        carry = lax.fori_loop(bounds[i], bounds[i + 1], functools.partial(visit, size), carry)
-    return carry
-
-
-def _zero_gradients(x: Array, kernels: Sequence[Array]) -> list[Array]:
-    wide = jnp.promote_types(x.dtype, jnp.float32)
-    return [jnp.zeros_like(x), *(jnp.zeros_like(kernel, wide) for kernel in kernels)]
-
-
-def _add_gradients(
-    tile: _Tile, totals: list[Array], x: Array, kernels: Sequence[Array], gs: Sequence[Array]
-) -> list[Array]:
-    """Adds a tile's part to the gradients of `x` and the kernels. `gs` has its products' own."""
-    to_x, *to_kernels = totals
-    dot = functools.partial(jnp.matmul, preferred_element_type=to_kernels[0].dtype)
-    gs = [tile.own(g) for g in gs]
-    parts = [dot(g, tile.kernel(kernel).T) for g, kernel in zip(gs, kernels, strict=True)]
-    columns = tile.own(tile.window(x)).T
-    return [
-        tile.write(to_x, functools.reduce(jnp.add, parts)),
-        *(tile.add(total, dot(columns, g)) for total, g in zip(to_kernels, gs, strict=True)),
-    ]
+def _put(tile: Tile, y: Array, values: Array, tokens: Array | None) -> Array:
+    if tokens is None:
+        return tile.write(y, values)
+    places = tile.own(tile.window(tokens), len(y))[:, 0]
+    return y.at[places].add(values, mode="drop", wrap_negative_indices=False)
