@@ -11,12 +11,14 @@ from ccvjax.layers.base import Layer
 from ccvjax.layers.reporting import add_loss, add_metric
 from ccvjax.layers.symbols import Input
 from ccvjax.training import losses, metrics, optimizers
+from ccvjax.training.checkpoints import Checkpoints
 from ccvjax.training.history import History
 from ccvjax.training.loop import TrainingError
 from ccvjax.training.selectors import select
 from ccvjax.training.state import State
 
 __all__ = [
+    "Checkpoints",
     "Dynamic",
     "FileFormatError",
     "History",

@@ -74,6 +74,6 @@ def palettes(bits, block, count=2**25):
 
 def cases():
     yield loading(64, (2048, 2048))
-    yield loading(1000, (128, 256))
+    yield loading(1000, (512, 512))
     for bits, block in [(4, 512), (5, 1024), (6, 4096), (7, 8192), (8, 16384)]:
         yield palettes(bits, block)

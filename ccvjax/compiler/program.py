@@ -220,6 +220,7 @@ class Program:
         validation: Any = None,
         callback: Callable[[State, History], Any] | None = None,
         every: int | None = None,
+        checkpoint: Any = None,
         progress: bool | None = None,
     ) -> tuple[State, History]:
         """Trains, and gives `state, history`. On Ctrl-C it returns what it has reached.
@@ -231,6 +232,8 @@ class Program:
             validation: data to evaluate at each report.
             callback: `callback(state, history)` runs after each report. True stops the run.
             every: report after this many steps, instead of after each epoch.
+            checkpoint: a folder, or `Checkpoints`, to save into as it goes. If a run is saved there
+                it goes on in place of `state`, and `epochs` and `steps` count from its start.
             progress: whether to show a bar. By default, in a terminal or a notebook.
 
         Raises:
@@ -240,7 +243,9 @@ class Program:
         data = DataSet(data, self._signature, batch_size, shuffle)
         if validation is not None:
             validation = DataSet(validation, self._signature, batch_size, shuffle=False)
-        return loop.fit(self._runner, state, data, schedule, validation, callback, progress)
+        return loop.fit(
+            self._runner, state, data, schedule, validation, callback, progress, checkpoint
+        )
 
     def evaluate(
         self, state: State, data: Any, *, batch_size: int | None = None

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import secrets
-import stat
 import sys
 import zlib
 from collections.abc import Iterator
@@ -16,6 +15,8 @@ def replacing(path: Path) -> Iterator[Path]:
     path = path.resolve()
     if path.exists() and not path.is_file():
         raise FileExistsError(f"Cannot write the file {path}: a folder or a device has that name.")
+    if path.exists() and not os.access(path, os.W_OK):
+        raise PermissionError(f"{path} is write-protected.")
     path.parent.mkdir(parents=True, exist_ok=True)
     # The file's own name may be as long as a name can be.
     stem = f".ccvjax-{zlib.crc32(os.fsencode(path.name)):08x}-"
@@ -25,7 +26,7 @@ def replacing(path: Path) -> Iterator[Path]:
         with open(draft, "xb") as file:
             locked = _lock(file.fileno(), wait=True)
             if path.exists():
-                os.chmod(draft, path.stat().st_mode | stat.S_IWUSR)
+                os.chmod(draft, path.stat().st_mode)
             yield draft
             os.fsync(file.fileno())
             if not locked:

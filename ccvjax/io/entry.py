@@ -18,6 +18,7 @@ from ccvjax.io.structure import structure_of
 from ccvjax.io.tensors import Tensor, each_array, require_sound
 from ccvjax.io.torch_layout import TorchLayout
 from ccvjax.training.selectors import Selector
+from ccvjax.training.state import State
 
 PathLike = str | os.PathLike[str]
 
@@ -61,7 +62,7 @@ def save(
     pairing = None
     if format_ == store.FORMAT and (model is not None or ids is not None):
         pairing = Pairing(structure_of(model), leaves, ids)
-    elif format_ == store.FORMAT and hasattr(state, "variables"):
+    elif format_ == store.FORMAT and isinstance(state, State):
         raise ValueError("ccv's ids come from the model's structure. Pass model= to save a state.")
     selection = Selection(skip, only, pairing.names() if pairing else leaves)
 
@@ -125,7 +126,8 @@ def load(
         _refuse('layout="torch"', flattened=flattened)
     with contextlib.ExitStack() as files:
         contents = formats.read(path, files, Path(tensor_data) if tensor_data else None)
-        tensors = keys.under(path, name, contents.tensors, required=like is not None)
+        is_for_a_model = model is not None or isinstance(like, State)
+        tensors = keys.under(path, name, contents.tensors, required=is_for_a_model)
         names = new_names(tensors, rename)
         if like is None:
             _refuse("loading into a model, so pass like=", layout=layout, ids=ids)

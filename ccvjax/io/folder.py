@@ -36,6 +36,7 @@ from ccvjax.training.selectors import only
 from ccvjax.training.state import State
 
 FORMAT, VERSION, KEEP = "training state", 1, 3
+_READ_AHEAD = 2**25
 _MARKER = "ccvjax.json"
 _SAVE = re.compile(r"(\d+)-step-\d+(\.orbax-checkpoint-tmp.*)?")
 _TRAINING = ("opt_state", "grads", "step", "key")
@@ -203,11 +204,18 @@ def read(folder: Path) -> Saved:
     if path is None:
         raise FileNotFoundError(f"{folder} holds no state yet: its first save never finished.")
 
-    def tensor(name: str, dtype: str, shape: list[int]) -> Tensor:
-        def read() -> np.ndarray:
-            return np.zeros(shape, dtype) if 0 in shape else _restored(path, {name: None})[name]
+    ahead: dict[str, np.ndarray] = {}
 
-        return Tensor(tuple(shape), jnp.dtype(dtype), read)
+    def array(name: str) -> np.ndarray:
+        if not tensors[name].nbytes:
+            return np.zeros(tensors[name].shape, tensors[name].dtype)
+        if name not in ahead:
+            ahead.clear()
+            ahead.update(_restored(path, dict.fromkeys(_with_the_next(name, tensors))))
+        return ahead.pop(name)
+
+    def tensor(name: str, dtype: str, shape: list[int]) -> Tensor:
+        return Tensor(tuple(shape), jnp.dtype(dtype), functools.partial(array, name))
 
     with _as_format_error(path):
         notes = json.loads((path / "_CHECKPOINT_METADATA").read_bytes())["custom_metadata"]
@@ -215,6 +223,14 @@ def read(folder: Path) -> Saved:
         tensors = {name: tensor(name, *entry) for name, entry in notes["tensors"].items()}
         metadata = {VERSION_KEY: str(notes[VERSION_KEY]), "save": path.name}
         return Saved(FORMAT, tensors, metadata, path, notes["run"])
+
+
+def _with_the_next(first: str, tensors: Mapping[str, Tensor]) -> list[str]:
+    """Each call to Orbax reads the whole save's metadata, so small arrays are read together."""
+    names = [name for name, tensor in tensors.items() if tensor.nbytes]
+    names = names[names.index(first) :]
+    ends = np.cumsum([tensors[name].nbytes for name in names])
+    return names[: max(1, int(np.searchsorted(ends, _READ_AHEAD)))]
 
 
 def _orbax() -> Any:

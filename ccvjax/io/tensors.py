@@ -16,7 +16,7 @@ from ccvjax.ops.arrays import is_float
 
 # JAX's CPU runtime adopts a buffer with this alignment instead of copying it.
 _ALIGNMENT = 64
-_TILE = 256
+_STRIP = 32
 VERSION_KEY = "ccvjax_version"
 # ccv's format tags.
 NCHW, NHWC = 1, 2
@@ -108,8 +108,8 @@ def copy_into(result: np.ndarray, array: np.ndarray) -> np.ndarray:
         np.copyto(result, array, casting="unsafe")
         return result
     # A transposing copy is several times faster in strips that stay in the cache.
-    for start in range(0, array.shape[-1], _TILE):
-        strip = np.s_[..., start : start + _TILE]
+    for start in range(0, array.shape[-1], _STRIP):
+        strip = np.s_[..., start : start + _STRIP]
         np.copyto(result[strip], array[strip], casting="unsafe")
     return result
 

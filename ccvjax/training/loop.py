@@ -19,8 +19,10 @@ import jax
 import numpy as np
 
 from ccvjax.training.batches import Chunk, DataSet, Reader, require_count
+from ccvjax.training.checkpoints import keeping
 from ccvjax.training.history import VALIDATION, History
 from ccvjax.training.objective import TOTAL, Terms
+from ccvjax.training.passes import Passes, seed_of
 from ccvjax.training.state import State
 
 _CALLS_IN_FLIGHT = 4
@@ -68,12 +70,16 @@ class Schedule:
         whole = batches * self.epochs if batches and self.epochs else None
         return min(filter(None, [whole, self.steps]), default=None)
 
-    def chunks(self, runner: Runner, data: DataSet, seed: list[int]) -> Iterator[Chunk | None]:
-        """The chunks of a whole run, with None wherever a report is due."""
-        done = 0
-        for epoch in itertools.islice(itertools.count(), self.epochs):
-            reader, start = runner.read(data, [*seed, epoch]), done
-            while done != self.steps and (chunk := reader.take(self._steps_to_next_stop(done))):
+    def chunks(self, passes: Passes, done: int) -> Iterator[Chunk | None]:
+        """The chunks of a run that has made `done` steps, with None wherever a report is due."""
+        if self.every and done % self.every == 0:
+            # A resumed run may have stopped just short of this report.
+            yield None
+        for epoch in itertools.islice(itertools.count(), passes.place.epoch, self.epochs):
+            if self.steps and done >= self.steps:
+                break
+            start = passes.begin(epoch, done)
+            while done != self.steps and (chunk := passes.take(self._steps_to_next_stop(done))):
                 yield chunk
                 done += chunk.count
                 if self.every and done % self.every == 0:
@@ -82,8 +88,6 @@ class Schedule:
                 raise _dry(epoch)
             if not self.every:
                 yield None
-            if done == self.steps:
-                break
         yield None
 
     def _steps_to_next_stop(self, done: int) -> int:
@@ -116,7 +120,7 @@ class _Run:
         self.step = self.history.first_step = int(state.step)
         self._healthy: Any = np.True_
         self._in_flight: collections.deque[_Sent] = collections.deque()
-        self._since_report: Terms | None = None
+        self.since_report: Terms | None = None
 
     def train(self, chunk: Chunk) -> None:
         # Between a donating call and the assignment of its result there is no valid state.
@@ -131,13 +135,13 @@ class _Run:
         """Closes a period of the history, if it had any steps."""
         with _interrupts_deferred():
             self._collect(0)
-        if self._since_report is None:
+        if self.since_report is None:
             return False
-        values = _floats(self._since_report)
+        values = _floats(self.since_report)
         if validate:
             values |= {VALIDATION + name: x for name, x in validate(self.state).items()}
         self.history.add_report(self.step, values)
-        self._since_report = None
+        self.since_report = None
         self.bar.set_postfix(values)
         return True
 
@@ -154,7 +158,7 @@ class _Run:
                 self._stop_at_bad_step(chunk)
             terms = _first(chunk.count, terms)
             self.history.add_steps(means := terms.means())
-            self._since_report = _summed(terms, self._since_report)
+            self.since_report = _summed(terms, self.since_report)
             self.step += chunk.count
             self.bar.set_postfix({TOTAL: float(means[TOTAL].mean())}, refresh=False)
             self.bar.update(chunk.count)
@@ -184,30 +188,38 @@ def fit(
     validation: DataSet | None,
     callback: Callable[[State, History], Any] | None,
     progress: bool | None,
+    checkpoint: Any,
 ) -> tuple[State, History]:
     if inspect.isgenerator(data.iterable) and not schedule.steps and schedule.epochs != 1:
         raise _dry(1)
-    seed = [*np.asarray(state.key).ravel().tolist(), int(state.step)]
+    passes = Passes(lambda seed: runner.read(data, seed), seed_of(state))
     validate = (lambda state: evaluate(runner, state, validation)) if validation else None
-    with _progress_bar(schedule.length(data), progress) as bar:
-        run = _Run(runner, state, bar)
+    with (
+        _progress_bar(schedule.length(data), progress) as bar,
+        keeping(checkpoint, run := _Run(runner, state, bar), passes, data) as keeper,
+    ):
         try:
-            for chunk in schedule.chunks(runner, data, seed):
+            for chunk in schedule.chunks(passes, run.step - run.history.first_step):
                 if chunk:
                     run.train(chunk)
-                elif run.report(validate) and callback:
+                    keeper.offer(at_report=False)
+                elif run.report(validate):
+                    keeper.offer(at_report=True)
                     # The callback may keep what it is given, and the run's own state gets donated.
-                    stop = callback(runner.copy(run.state), run.history)
+                    stop = callback and callback(runner.copy(run.state), run.history)
                     if isinstance(stop, bool | np.bool_) and stop:
                         break
+            keeper.finish()
         except KeyboardInterrupt:
             run.history.interrupted = True
             run.finish()
+            keeper.rescue()
             bar.write(f"Interrupted: fit returns the state after step {run.step}.", sys.stderr)
         except TrainingError:
             raise
         except Exception as error:
             run.finish()
+            keeper.rescue()
             if run.step > run.history.first_step:
                 vars(error).update(state=run.state, history=run.history)
                 error.add_note(f"This error's `state` and `history` reach to step {run.step}.")
