@@ -23,6 +23,8 @@ class Case:
     name: str
     contenders: dict[str, Callable[[], Any]]
     tolerance: float = 1e-3
+    # Gives one more figure for the case's line, such as its memory.
+    note: Callable[[], str] | None = None
 
 
 def finish(run: Callable[[], Any]) -> Any:
@@ -68,4 +70,5 @@ def compare(case: Case) -> str:
     times = measure(case)
     ours = times.pop(OURS)
     peers = [f"{name} {t * 1e3:.4g} ms ({t / ours:.2f}x)" for name, t in times.items()]
-    return " | ".join([case.name, f"{OURS} {ours * 1e3:.4g} ms", *peers])
+    notes = [case.note()] if case.note else []
+    return " | ".join([case.name, f"{OURS} {ours * 1e3:.4g} ms", *peers, *notes])
