@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 from ccvjax.ops.arrays import as_array, as_float, describe, is_float, widen
 from ccvjax.ops.derivatives import Args, with_gradient
 from ccvjax.ops.dispatch import Lowering, dispatch, unless_cpu
+from ccvjax.ops.sharding import varying_like
 
 __all__ = ["upsample"]
 
@@ -92,16 +94,23 @@ def _transposed(taps: Taps, n: int) -> Taps:
 
 def _resampled(x: Array, axes: Iterable[tuple[int, Taps]]) -> Array:
     y = widen(x)
-    for axis, (sources, weights) in axes:
-        before, n, after = y.shape[:axis], y.shape[axis], y.shape[axis + 1 :]
-        # As whole rows of a matrix, which XLA gathers with vector loads and on all cores.
-        rows = y.reshape(math.prod(before) * n, math.prod(after))
-        starts = n * jnp.arange(math.prod(before))[:, None]
-        y = sum(
-            rows.at[(starts + source).ravel()].get(
-                mode="promise_in_bounds", wrap_negative_indices=False
-            )
-            * jnp.tile(weight.astype(y.dtype), len(starts))[:, None]
-            for source, weight in zip(sources.T, weights.T, strict=True)
-        ).reshape(*before, len(sources), *after)
+    for axis, taps in axes:
+        y = _along(y, axis, taps)
     return y.astype(x.dtype)
+
+
+def _along(x: Array, axis: int, taps: Taps) -> Array:
+    before, n, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    # As whole rows of a matrix, which XLA gathers with vector loads and on all cores.
+    rows = x.reshape(math.prod(before) * n, math.prod(after))
+    starts = n * jnp.arange(math.prod(before))[:, None]
+
+    def add_tap(total: Array, tap: tuple[Array, Array]) -> tuple[Array, None]:
+        sources, weights = tap
+        taken = rows.at[(starts + sources).ravel()]
+        taken = taken.get(mode="promise_in_bounds", wrap_negative_indices=False)
+        return total + taken * jnp.tile(weights, len(starts))[:, None], None
+
+    zeros = varying_like(jnp.zeros((len(starts) * len(taps.sources), rows.shape[1]), x.dtype), x)
+    y, _ = lax.scan(add_tap, zeros, (taps.sources.T, taps.weights.T.astype(x.dtype)), unroll=16)
+    return y.reshape(*before, len(taps.sources), *after)

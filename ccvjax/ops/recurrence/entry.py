@@ -109,8 +109,9 @@ def _direction(
 ) -> tuple[Array, Array, Array]:
     biases = [b.astype(c.dtype) for b in (weights.input_bias, weights.hidden_bias) if b is not None]
     bias = sum(biases, jnp.zeros(weights.input_kernel.shape[1], c.dtype))
+    empty = None if x.size else "the input is empty"
     lowerings = [
-        Lowering("xla", "gates in place", in_place(reverse), slower=unless_cpu()),
+        Lowering("xla", "gates in place", in_place(reverse), cannot=empty, slower=unless_cpu()),
         Lowering("reference", "one step at a time", functools.partial(by_step, reverse=reverse)),
     ]
     args = (x, real, h, c, weights.input_kernel, weights.hidden_kernel, bias, weights.projection)
