@@ -14,7 +14,7 @@ from ccvjax.training import losses, metrics, optimizers
 from ccvjax.training.checkpoints import Checkpoints
 from ccvjax.training.history import History
 from ccvjax.training.loop import TrainingError
-from ccvjax.training.selectors import select
+from ccvjax.training.selectors import get_parameters, select, set_parameters
 from ccvjax.training.state import State
 
 __all__ = [
@@ -35,6 +35,7 @@ __all__ = [
     "compile",
     "convert",
     "export",
+    "get_parameters",
     "is_training",
     "layers",
     "load",
@@ -44,4 +45,5 @@ __all__ = [
     "optimizers",
     "save",
     "select",
+    "set_parameters",
 ]

@@ -23,14 +23,17 @@ from ccvjax.training.objective import TOTAL, Terms
 from ccvjax.training.signature import rows_of
 from ccvjax.training.state import State
 
-# About a tenth of a second on a laptop, so that progress and Ctrl-C stay prompt.
-_FLOPS_PER_CALL = 2e10
+# Under a second on a laptop, so that progress and Ctrl-C stay prompt.
+_FLOPS_PER_CALL = 2e11
+# A stack holds the state twice.
+_MOST_STACKED_PARAMETERS = 2**24
 _MOST_BATCHES_PER_CALL = 64
 
 
 class Runner:
     def __init__(self, steps: Steps, memory_budget: int | None) -> None:
         self._steps, self._placement = steps, steps.placement
+        self._has_budget = memory_budget is not None
         self._train = TrainingExecutable(_train_stack, steps, memory_budget, donate=True).run
         self._batches_per_call = functools.cache(self._worth_stacking)
         self._test = Executable(self._test_stack, self._placement)
@@ -64,9 +67,11 @@ class Runner:
         return None
 
     def _worth_stacking(self, rows: int) -> int:
-        flops = self._steps.network.survey.rough_flops(
-            rows / max(rows_of(self._steps.network.specs), 1)
-        )
+        network = self._steps.network
+        parameters = sum(x.size for x in jax.tree.leaves(network.survey.variables))
+        if self._has_budget or parameters > _MOST_STACKED_PARAMETERS:
+            return 1
+        flops = network.survey.rough_flops(rows / max(rows_of(network.specs), 1))
         return int(np.clip(_FLOPS_PER_CALL // max(flops, 1), 1, _MOST_BATCHES_PER_CALL))
 
     def _put(self, chunk: Chunk) -> tuple[Any, Any]:

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax.errors import FlaxError
 from jaxtyping import Array
 
@@ -52,6 +53,8 @@ class Layer(nn.Module):
     converts_inputs: ClassVar[bool] = True
     # True where `dtype=` is the type of the result, and so may be an integer type.
     takes_any_dtype: ClassVar[bool] = False
+    # True where an integer too large for JAX can get a better error further in, as a bad index.
+    takes_wide_indices: ClassVar[bool] = False
     # False where `forward` calls `checkpointed` on its parts.
     recomputes_as_a_whole: ClassVar[bool] = True
 
@@ -87,7 +90,7 @@ class Layer(nn.Module):
             return Symbol(self, inputs, options if train is None else {**options, "train": train})
         self.require_bound()
         with self.entered(inputs, train):
-            inputs = tuple(_as_input(x) for x in inputs)
+            inputs = tuple(as_input(x, self.takes_wide_indices) for x in inputs)
             if self.recomputes_as_a_whole:
                 return self.checkpointed(lambda layer, *xs: layer._run(*xs, **options), *inputs)
             return self._run(*inputs, **options)
@@ -252,8 +255,15 @@ def located(module: nn.Module, inputs: Any) -> Iterator[None]:
         raise
 
 
-def _as_input(value: Any) -> Any:
+def as_input(value: Any, allow_wide: bool = False) -> Any:
     """Arrays of other libraries and lists of numbers become JAX arrays. The rest passes."""
     leaves = jax.tree.leaves(value) if isinstance(value, list) else []
     is_numbers = leaves and all(isinstance(leaf, numbers.Number) for leaf in leaves)
-    return as_array(value) if is_numbers or hasattr(value, "__array__") else value
+    if not is_numbers and not hasattr(value, "__array__"):
+        return value
+    try:
+        return as_array(value)
+    except ValueError:
+        if allow_wide:
+            return np.asarray(value)
+        raise

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import flax.linen as nn
 
 from ccvjax import context
-from ccvjax.layers.base import Layer, located
+from ccvjax.layers.base import Layer, as_input, located
 from ccvjax.layers.linen import Adopting
 
 __all__ = ["Lambda", "Sequential"]
@@ -53,7 +53,7 @@ def call(module: nn.Module, *inputs: Any, **options: Any) -> Any:
         return module(*inputs, **options)
     with located(module, inputs):
         options = {**_mode_options(module, len(inputs)), **options}
-        return context.kept(module(*context.kept(inputs), **options))
+        return context.kept(module(*context.kept(tuple(map(as_input, inputs))), **options))
 
 
 def spread(result: Any, consumer: nn.Module) -> tuple[Any, ...]:
@@ -84,6 +84,7 @@ class Container(Layer, Adopting):
     """A layer that holds others in a `layers` or `block` field."""
 
     converts_inputs: ClassVar[bool] = False
+    takes_wide_indices: ClassVar[bool] = True
 
 
 class Method(Container):

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import flax.linen as nn
+import jax
 from jaxtyping import Array, Float
 
 from ccvjax import context
@@ -21,9 +22,12 @@ class Projection(NamedTuple):
 
 def project(x: Array, kernel: Array, bias: Array | None) -> Array:
     """`x @ kernel + bias` in the type of `x`, noted so that its consumer can fuse with it."""
-    y = x @ kernel.astype(x.dtype)
+    # With several batch axes, XLA would copy the gradient into another layout for the kernel's.
+    keeps_axes = x.ndim <= 2 or jax.typeof(x).sharding.mesh.explicit_axes
+    y = (x if keeps_axes else jax.lax.collapse(x, 0, -1)) @ kernel.astype(x.dtype)
     if bias is not None:
         y += bias.astype(x.dtype)
+    y = y.reshape(*x.shape[:-1], kernel.shape[1])
     return context.note_origin(y, Projection(x, kernel, bias))
 
 

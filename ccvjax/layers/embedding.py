@@ -29,6 +29,8 @@ class Embedding(Layer):
     features: int
     param_dtype: Any = jnp.float32
 
+    takes_wide_indices = True
+
     def check(self) -> None:
         self.require_positive("vocab_size", "features")
         self.require(is_dtype(self.param_dtype), "param_dtype", "a numeric type")

@@ -25,7 +25,7 @@ from ccvjax.training.objective import TOTAL, Terms
 from ccvjax.training.passes import Passes, seed_of
 from ccvjax.training.state import State
 
-_CALLS_IN_FLIGHT = 4
+_CALLS_IN_FLIGHT = 2
 
 
 class TrainingError(RuntimeError):
@@ -125,9 +125,7 @@ class _Run:
     def train(self, chunk: Chunk) -> None:
         # Between a donating call and the assignment of its result there is no valid state.
         with _interrupts_deferred():
-            self.state, self._healthy, terms = self.runner.train(
-                self.state, self._healthy, chunk
-            )
+            self.state, self._healthy, terms = self.runner.train(self.state, self._healthy, chunk)
             self._in_flight.append(_Sent(chunk, self._healthy, terms))
             self._collect(_CALLS_IN_FLIGHT)
 

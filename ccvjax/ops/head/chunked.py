@@ -12,7 +12,7 @@ from jaxtyping import Array
 from ccvjax.ops.sharding import varying_like
 
 # Every chunk reads the kernel and adds to its gradient, so short chunks are slow.
-_FEWEST_ROWS, _MOST_ROWS = 96, 512
+_FEWEST_ROWS, _MOST_ROWS = 128, 256
 _CHUNKS = 24
 _KERNEL_PARTS = 4
 
@@ -37,11 +37,11 @@ def best_classes(hidden: Array, kernel: Array, bias: Array | None) -> Array:
     def chunk(_: None, rows: Array) -> tuple[None, Array]:
         z = logits(rows, kernel, bias)
         peak = z.max(-1, keepdims=True)
-        # Plain reductions are vectorised, and `argmax` is not.
-        classes = lax.broadcasted_iota(jnp.int32, z.shape, 1)
-        return None, jnp.where(jnp.isnan(z), -1, jnp.where(z == peak, classes, z.shape[1])).min(-1)
+        # Plain reductions are vectorised, and `argmax` is not. As floats, these overwrite `z`.
+        classes = lax.broadcasted_iota(z.dtype, z.shape, 1)
+        return None, jnp.where(jnp.isnan(z), -1, jnp.where(z == peak, classes, jnp.inf)).min(-1)
 
-    return _over_chunks(chunk, None, hidden)[1]
+    return _over_chunks(chunk, None, hidden)[1].astype(jnp.int32)
 
 
 def losses_and_gradients(
