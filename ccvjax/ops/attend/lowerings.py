@@ -3,13 +3,16 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array
 
 from ccvjax import context
-from ccvjax.ops.attend import tiled
+from ccvjax.ops.attend import cudnn, kernels, tiled
 from ccvjax.ops.attend.reference import reference
 from ccvjax.ops.derivatives import with_gradient
 from ccvjax.ops.dispatch import Lowering
+from ccvjax.pallas.attention import sizes
+from ccvjax.pallas.requirements import gpu_obstacle, tpu_obstacle
 from ccvjax.tiling.key_ranges import Pattern
 
 _reference = jax.jit(reference, static_argnames="scale")
@@ -32,7 +35,30 @@ def lowerings(
     settings = {"scale": scale, "on_cpu": context.platform() == "cpu"}
     passes = (functools.partial(f, **settings) for f in (tiled.forward, tiled.backward))
     few = q.size // q.shape[3] * k.shape[1] <= 2**16
+    dense = None if bias is None and mask is None else "it takes no mask or bias"
+    kernel = functools.partial(kernels.attend, scale=scale, interpret=context.current().interpret)
     return [
+        Lowering(
+            "pallas",
+            "Hopper kernels",
+            functools.partial(kernel, module="hopper", head_step=sizes.HOPPER_HEAD_STEP),
+            platform="cuda",
+            cannot=dense or _hopper_obstacle(q, v),
+        ),
+        Lowering(
+            "pallas",
+            "TPU kernels",
+            functools.partial(kernel, module="tpu", head_step=sizes.TPU_HEAD_STEP),
+            platform="tpu",
+            cannot=dense or _tpu_obstacle(q, v),
+        ),
+        Lowering(
+            "cudnn",
+            "cuDNN",
+            functools.partial(cudnn.attend, scale=scale),
+            platform="cuda",
+            cannot=dense or cudnn.obstacle(q, k, v, sinks, pattern),
+        ),
         Lowering(
             "xla",
             "tiles",
@@ -41,3 +67,19 @@ def lowerings(
         ),
         Lowering("reference", "reference", plain),
     ]
+
+
+def _hopper_obstacle(q: Array, v: Array) -> str | None:
+    if q.dtype not in (jnp.bfloat16, jnp.float16):
+        return f"it needs bfloat16 or float16, got {q.dtype}"
+    if (size := max(q.shape[3], v.shape[3])) > sizes.HOPPER_LARGEST_HEAD:
+        return f"it needs head sizes up to {sizes.HOPPER_LARGEST_HEAD}, got {size}"
+    if context.current().interpret and jax.__version_info__ < (0, 12):
+        return f"its interpreter needs jax 0.12 or later, and this is {jax.__version__}"
+    return gpu_obstacle()
+
+
+def _tpu_obstacle(q: Array, v: Array) -> str | None:
+    if q.dtype not in (jnp.bfloat16, jnp.float32):
+        return f"it needs bfloat16 or float32, got {q.dtype}"
+    return tpu_obstacle(sizes.tpu_vmem(q, v, sizes.LANES))

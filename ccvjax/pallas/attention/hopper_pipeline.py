@@ -1,0 +1,280 @@
+"""What the three Hopper attention kernels share: who loads what, and when a buffer is free.
+
+A piece of work is a block of 128 rows of one head. Its rows stay in shared memory while the tiles
+that it can see stream past. One warpgroup only issues TMA loads, and two compute, on 64 rows each.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array
+
+from ccvjax.pallas.launch import gpu_kernel, probe_operands
+from ccvjax.tiling.key_ranges import Pattern, TileSpan
+
+T = TypeVar("T")
+Ref = Any
+
+ROWS = 64
+WARPGROUPS = 2
+BLOCK = ROWS * WARPGROUPS
+# Of 227 KiB, a little is left for the barriers.
+SHARED_BYTES = 226 * 1024
+MOST_STAGES = 4
+# The three warpgroups divide 512 registers a thread.
+COMPUTE_REGISTERS, LOADER_REGISTERS = 240, 24
+H100_CORES = 132
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Ring:
+    """Stages of shared memory that are used in turn. Load number n goes to stage n mod stages."""
+
+    buffers: tuple[Ref, ...]
+    filled: Ref
+    freed: Ref
+    interpret: bool = dataclasses.field(metadata={"static": True})
+
+    @property
+    def stages(self) -> int:
+        return self.buffers[0].shape[0]
+
+    def stage(self, number: Array) -> Array:
+        return lax.rem(number, self.stages)
+
+    def load(self, number: Array, sources: Sequence[Ref]) -> None:
+        stage = self.stage(number)
+        pl.when(number >= self.stages)(lambda: plgpu.barrier_wait(self.freed.at[stage]))
+        for source, buffer in zip(sources, self.buffers, strict=True):
+            plgpu.copy_gmem_to_smem(source, buffer.at[stage], self.filled.at[stage])
+
+    def drain(self, loads: Array) -> None:
+        for stage in range(self.stages):
+            pl.when(stage < loads)(lambda stage=stage: plgpu.barrier_wait(self.freed.at[stage]))
+
+    def take(self, number: Array) -> list[Ref]:
+        plgpu.barrier_wait(self.filled.at[self.stage(number)])
+        return self._probed(number)
+
+    def release(self, number: Array) -> None:
+        """Call it only after the wait for every product that reads this stage."""
+        self._probed(number)
+        plgpu.barrier_arrive(self.freed.at[self.stage(number)])
+
+    def _probed(self, number: Array) -> list[Ref]:
+        buffers = [buffer.at[self.stage(number)] for buffer in self.buffers]
+        probe_operands(*buffers, interpret=self.interpret)
+        return buffers
+
+
+class Turn(NamedTuple):
+    """The two warpgroups run `with turn:` blocks in strict alternation."""
+
+    barriers: Ref
+    warpgroup: Array
+
+    def __enter__(self) -> None:
+        plgpu.barrier_wait(self.barriers.at[self.warpgroup])
+
+    def __exit__(self, *_: object) -> None:
+        plgpu.barrier_arrive(self.barriers.at[1 - self.warpgroup])
+
+
+class Piece(NamedTuple):
+    # Among those of this thread block.
+    number: Array
+    example: Array
+    head: Array
+    first_row: Array
+    span: TileSpan
+    first_load: Array
+
+
+class Work(NamedTuple):
+    """One warpgroup's part of a piece of work."""
+
+    example: Array
+    head: Array
+    rows: pl.Slice
+    span: TileSpan
+    # Its rows of the arrays that stay.
+    resident: list[Ref]
+    streams: Sequence[Ring]
+    # The number, in every stream, of the first tile. The tiles of several heads follow each other.
+    first_load: Array
+    turn: Turn
+
+
+def run(
+    compute: Callable[..., Sequence[Array]],
+    *,
+    resident: Sequence[Array],
+    streams: Sequence[Sequence[Array]],
+    tables: Sequence[Any],
+    outputs: Sequence[jax.ShapeDtypeStruct],
+    spans: TileSpan,
+    tile: int,
+    workers: int | None,
+    backwards: bool,
+    interpret: bool,
+) -> Sequence[Array]:
+    """Launches `compute(work, *tables)`, which returns its rows of `outputs`.
+
+    An array is `[batch, length, head, depth]`, or `[batch, head, length]` for one value per
+    token. The arrays of a stream arrive together. `tables` are left in global memory.
+    `backwards` starts with the last blocks, for when those take longest.
+    """
+    batch, length, heads, _ = resident[0].shape
+    stream_heads = streams[0][0].shape[2]
+    heads_per_piece = max(stream_heads // heads, 1)
+    blocks = pl.cdiv(length, BLOCK)
+    pieces = batch * heads * blocks
+    thread_blocks = min(pieces, workers or pieces)
+
+    def body(inputs: Any, *refs: Any) -> None:
+        resident, streams, spans, tables = inputs
+        *outputs, held, rings, staging, turns = refs
+        warpgroup, worker = lax.axis_index("warpgroup"), lax.axis_index("worker")
+        count = lax.div(pieces - worker + thread_blocks - 1, thread_blocks)
+
+        def each_piece(step: Callable[[Piece], None]) -> Array:
+            def advance(number: Array, loads: Array) -> Array:
+                index = worker + number * thread_blocks
+                block, rest = lax.rem(index, blocks), lax.div(index, blocks)
+                block = blocks - 1 - block if backwards else block
+                example, head = lax.div(rest, heads), lax.rem(rest, heads)
+                span = TileSpan(*(x[example if x.shape[0] > 1 else 0, block] for x in spans))
+                step(Piece(number, example, head, block * BLOCK, span, loads))
+                return loads + (span.stop - span.start) * heads_per_piece
+
+            return lax.fori_loop(0, count, advance, jnp.int32(0))
+
+        def load(piece: Piece) -> None:
+            number, example, head, first_row, span, first_load = piece
+            held.load(number, [_window(x, example, head, first_row, BLOCK) for x in resident])
+            first_head = lax.div(head * stream_heads, heads)
+
+            def load_tile(member: Any, index: Array, loads: Array) -> Array:
+                where = example, first_head + member, index * tile, tile
+                for ring, arrays in zip(rings, streams, strict=True):
+                    ring.load(loads, [_window(x, *where) for x in arrays])
+                return loads + 1
+
+            each_tile(span, heads_per_piece, load_tile, first_load)
+
+        def work(piece: Piece) -> None:
+            number, example, head, first_row, span, first_load = piece
+            first_row += warpgroup * ROWS
+            mine = [x.at[pl.ds(warpgroup * ROWS, ROWS)] for x in held.take(number)]
+            rows, turn = pl.ds(first_row, ROWS), Turn(turns, warpgroup)
+            part = Work(example, head, rows, span, mine, rings, first_load, turn)
+            results = compute(part, *tables)
+            held.release(number)
+            targets = [_window(x, example, head, first_row, ROWS) for x in outputs]
+            pl.when(first_row < length)(lambda: _store(results, staging, targets, warpgroup))
+
+        @pl.when(warpgroup < WARPGROUPS)
+        def _() -> None:
+            plgpu.set_max_registers(COMPUTE_REGISTERS, action="increase")
+            pl.when(warpgroup == 1)(lambda: plgpu.barrier_arrive(turns.at[0]))
+            each_piece(work)
+            pl.when(warpgroup == 0)(lambda: plgpu.barrier_wait(turns.at[0]))
+            plgpu.wait_smem_to_gmem(0)
+
+        @pl.when(warpgroup == WARPGROUPS)
+        def _() -> None:
+            plgpu.set_max_registers(LOADER_REGISTERS, action="decrease")
+            loads = each_piece(load)
+            held.drain(count)
+            for ring in rings:
+                ring.drain(loads)
+
+    inputs, structure = jax.tree.flatten((resident, streams, spans, tables))
+    return gpu_kernel(
+        lambda *refs: body(structure.unflatten(refs[: len(inputs)]), *refs[len(inputs) :]),
+        interpret=interpret,
+        out_type=tuple(outputs),
+        scratch_types=_scratch(resident, streams, outputs, tile, interpret),
+        grid=(thread_blocks,),
+        grid_names=("worker",),
+        num_threads=WARPGROUPS + 1,
+        thread_name="warpgroup",
+        compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
+    )(*inputs)
+
+
+def each_tile(span: TileSpan, heads: int, step: Callable[[Any, Array, T], T], carry: T) -> T:
+    """Folds `step(head, tile, carry)` over the tiles in the order in which they are loaded."""
+
+    def of_head(head: Any, carry: T) -> T:
+        return lax.fori_loop(span.start, span.stop, lambda i, carry: step(head, i, carry), carry)
+
+    return of_head(0, carry) if heads == 1 else lax.fori_loop(0, heads, of_head, carry)
+
+
+def worker_count(pattern: Pattern, interpret: bool) -> int | None:
+    """How many thread blocks share the pieces, or None for one each.
+
+    One block a core loads its next piece during the end of this one, which matters when pieces
+    are short. Plain causal pieces are long and uneven, and the hardware deals those out better.
+    """
+    if pattern.causal and pattern.window is None and pattern.q_segments is None:
+        return None
+    return 2 if interpret else getattr(jax.devices()[0], "core_count", H100_CORES)
+
+
+def _window(x: Ref, example: Array, head: Array, first: Array, size: int) -> Ref:
+    rows = pl.ds(first, size)
+    return x.at[example, rows, head] if x.ndim == 4 else x.at[example, head, rows]
+
+
+def _store(results: Any, staging: Sequence[Ref], targets: Sequence[Ref], warpgroup: Array) -> None:
+    """Matrices leave by TMA, which clips them at the end of the array. They come first."""
+    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+    for result, buffer in zip(results, staging, strict=False):
+        buffer[warpgroup] = result.astype(buffer.dtype)
+    plgpu.commit_smem()
+    for buffer, target in zip(staging, targets, strict=False):
+        plgpu.copy_smem_to_gmem(buffer.at[warpgroup], target)
+    for result, target in list(zip(results, targets, strict=True))[len(staging) :]:
+        target[...] = result
+
+
+def _scratch(
+    resident: Sequence[Array],
+    streams: Sequence[Sequence[Array]],
+    outputs: Sequence[Any],
+    tile: int,
+    interpret: bool,
+) -> tuple[Any, ...]:
+    """As many stages as fit. A second stage of resident rows comes after two of each stream."""
+
+    def size(arrays: Sequence[Any], rows: int) -> int:
+        return sum(rows * math.prod(x.shape[3:]) * x.dtype.itemsize for x in arrays)
+
+    def buffers(arrays: Sequence[Any], count: int, rows: int) -> tuple[Any, ...]:
+        return tuple(plgpu.SMEM((count, rows, *x.shape[3:]), x.dtype) for x in arrays)
+
+    def ring(arrays: Sequence[Array], stages: int, rows: int) -> Ring:
+        filled = plgpu.Barrier(num_arrivals=len(arrays), num_barriers=stages)
+        freed = plgpu.Barrier(num_arrivals=WARPGROUPS, num_barriers=stages)
+        return Ring(buffers(arrays, stages, rows), filled, freed, interpret)
+
+    matrices = [x for x in outputs if x.ndim == 4]
+    room, stage = SHARED_BYTES - size(matrices, BLOCK), size(jax.tree.leaves(streams), tile)
+    held = min(2, (room - 2 * stage) // size(resident, BLOCK))
+    stages = min(MOST_STAGES, (room - held * size(resident, BLOCK)) // stage)
+    return (
+        ring(resident, held, BLOCK),
+        [ring(arrays, stages, tile) for arrays in streams],
+        buffers(matrices, WARPGROUPS, ROWS),
+        plgpu.Barrier(num_barriers=WARPGROUPS),
+    )

@@ -1,0 +1,30 @@
+"""The sizes that the attention kernels take. This module does not import Pallas."""
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from ccvjax.pallas.requirements import VMEM_BUDGET, vmem_bytes
+from ccvjax.tiling.key_ranges import Pattern
+
+LANES = 128
+# A head is padded with zeros to a multiple of the step.
+HOPPER_HEAD_STEP, TPU_HEAD_STEP = 64, 16
+HOPPER_LARGEST_HEAD = 128
+
+
+def tpu_tile(q: Array, k: Array, v: Array, pattern: Pattern) -> int:
+    """The side of a tile: the largest that fits VMEM and is not mostly padding or masked."""
+    reach = min(q.shape[1], k.shape[1], pattern.window or k.shape[1])
+    fitting = (size for size in (512, 256) if size <= reach and tpu_vmem(q, v, size) <= VMEM_BUDGET)
+    return next(fitting, LANES)
+
+
+def tpu_vmem(q: Array, v: Array, size: int) -> int:
+    """A bound on the VMEM that any of the three kernels holds."""
+    heads = [shape for x in (q, v) for shape in ((size, x.shape[3]), (x.shape[3], size))]
+    vectors = [((1, size), jnp.float32)] * 5 + [((size, 1), jnp.int32)]
+    # Each layout of a head is read at most once and written at most once.
+    blocks = [(shape, q.dtype) for shape in 2 * heads] + vectors
+    # The sums, and the scores, weights, their two gradients and the mask.
+    scratch = [(shape, jnp.float32) for shape in heads[::2] + [(size, size)] * 5]
+    return vmem_bytes(blocks, scratch)
