@@ -1,9 +1,7 @@
 """A model and its weights as one file that JAX alone can run."""
 
 import copy
-import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import flax.linen as nn
@@ -14,6 +12,7 @@ from ccvjax import context, layers
 from ccvjax.compiler.placement import Placement
 from ccvjax.compiler.program import Program
 from ccvjax.io.atomic import replacing
+from ccvjax.io.formats import PathLike, local
 from ccvjax.io.leaves import named_leaves, write_once
 from ccvjax.io.tensors import Tensor
 from ccvjax.ops.arrays import describe
@@ -32,7 +31,7 @@ _BY_EXAMPLE = (
 def export(
     program: Program,
     state: State,
-    path: str | os.PathLike[str],
+    path: PathLike,
     dynamic_batch: bool | Sequence[int] = True,
     platforms: str | Sequence[str] | None = None,
     backend: str | None = "reference",
@@ -65,7 +64,7 @@ def export(
 
     def write(tensors: dict[str, Tensor]) -> None:
         arrays = {name: tensor.read() for name, tensor in tensors.items()}
-        key = arrays.pop("key")
+        key: Any = arrays.pop("key")
 
         def predict(*inputs: Any) -> Any:
             variables = overlaid(state.variables, jax.tree.map(jnp.asarray, arrays))
@@ -83,7 +82,7 @@ def export(
                         "as for a Reshape without -1, pass dynamic_batch=False."
                     )
                 raise
-        with replacing(Path(path)) as draft:
+        with replacing(local(path)) as draft:
             draft.write_bytes(exported.serialize())
 
     write_once(named_leaves(state) | {"key": state.key}, write)
@@ -109,8 +108,8 @@ def _example_by_example(method: Callable[..., Any], args: Any, kwargs: Any, abou
         object.__setattr__(about.module, "balance_weight", 0)
 
     def one(rows: dict[int, Any]) -> Any:
-        args, kwargs = structure.unflatten(
-            rows[at][None] if at in rows else x for at, x in enumerate(leaves)
+        args, kwargs = jax.tree.unflatten(
+            structure, [rows[at][None] if at in rows else x for at, x in enumerate(leaves)]
         )
         return jax.tree.map(lambda y: y.squeeze(0), method(*args, **kwargs))
 

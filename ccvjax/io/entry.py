@@ -1,9 +1,7 @@
 """`save`, `load` and `convert`."""
 
 import contextlib
-import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,6 +9,7 @@ import jax.numpy as jnp
 from ccvjax.io import folder, formats, safetensors_file
 from ccvjax.io.ccv import keys, store
 from ccvjax.io.ccv.pairing import Pairing
+from ccvjax.io.formats import PathLike, local
 from ccvjax.io.leaves import as_dtype, filled, named_leaves, write_once
 from ccvjax.io.matching import Layout, matched
 from ccvjax.io.names import Rename, Selection, new_names, under_new_names
@@ -19,8 +18,6 @@ from ccvjax.io.tensors import Tensor, each_array, require_sound
 from ccvjax.io.torch_layout import TorchLayout
 from ccvjax.training.selectors import Selector
 from ccvjax.training.state import State
-
-PathLike = str | os.PathLike[str]
 
 
 def save(
@@ -49,7 +46,7 @@ def save(
         dtype: the type to store floating-point parameters in.
         progress: whether to show a bar. By default, in a terminal or notebook if it takes long.
     """
-    path = Path(path)
+    path = local(path)
     format_ = formats.format_to_write(path, is_for_ccv=model is not None)
     if format_ != store.FORMAT:
         _refuse(f"ccv's store, and {path} does not end in .sqlite3", name=name, ids=ids)
@@ -119,13 +116,13 @@ def load(
         FileFormatError: the file is damaged, or of a kind that cannot be read.
         ValueError: it does not fit `like`.
     """
-    path = Path(path)
+    path = local(path)
     if layout not in (None, "flax", "torch"):
         raise ValueError(f'layout must be "torch", "flax" or None, got {layout!r}.')
     if layout != "torch":
         _refuse('layout="torch"', flattened=flattened)
     with contextlib.ExitStack() as files:
-        contents = formats.read(path, files, Path(tensor_data) if tensor_data else None)
+        contents = formats.read(path, files, local(tensor_data) if tensor_data else None)
         is_for_a_model = model is not None or isinstance(like, State)
         tensors = keys.under(path, name, contents.tensors, required=is_for_a_model)
         names = new_names(tensors, rename)
@@ -165,12 +162,12 @@ def convert(
 
     Names and layouts stay as they are, so either file loads with the same arguments.
     """
-    source, target = Path(source), Path(target)
+    source, target = local(source), local(target)
     format_ = formats.format_to_write(target, is_for_ccv=True)
     if format_ == folder.FORMAT:
         raise ValueError(f"{target} must end in .safetensors or .sqlite3.")
     with contextlib.ExitStack() as files:
-        contents = formats.read(source, files, Path(tensor_data) if tensor_data else None)
+        contents = formats.read(source, files, local(tensor_data) if tensor_data else None)
         tensors = Selection(skip, only, contents.tensors).of(contents.tensors)
         require_sound(tensors.values())
         write = store.write if format_ == store.FORMAT else safetensors_file.write

@@ -51,7 +51,9 @@ class Writer:
         require_count("keep", keep)
         self._folder, self._keep = folder.resolve(), keep
         _claim(self._folder)
-        self._checkpointer = _orbax().AsyncCheckpointer(_orbax().PyTreeCheckpointHandler())
+        # Weights hardly compress, and trying takes the processor from training.
+        handler = _orbax().PyTreeCheckpointHandler(use_compression=False)
+        self._checkpointer = _orbax().AsyncCheckpointer(handler)
         self._watcher = concurrent.futures.ThreadPoolExecutor(1)
         self._pending: concurrent.futures.Future[None] | None = None
         self.began = self.ended = time.monotonic()

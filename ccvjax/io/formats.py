@@ -1,15 +1,24 @@
 """Tells the kinds of file apart: by contents to read, and by name to write."""
 
 import contextlib
+import os
+import re
 from pathlib import Path
 
 from ccvjax.io import folder, safetensors_file
 from ccvjax.io.ccv import store
 from ccvjax.io.tensors import Contents, FileFormatError, blaming
 
+PathLike = str | os.PathLike[str]
 _STORE_SUFFIXES = (".sqlite3", ".sqlite", ".db")
 # Nobody means a folder by these.
 _FOREIGN_SUFFIXES = ".bin .ckpt .gguf .h5 .json .msgpack .npy .npz .onnx .pkl .pt .pth .safetensor"
+
+
+def local(path: PathLike) -> Path:
+    if re.match(r"\w\w+://", os.fspath(path)):
+        raise ValueError(f"{path} is a URL. Files must be local, or on a mounted file system.")
+    return Path(os.path.expanduser(path))
 
 
 def read(path: Path, files: contextlib.ExitStack, tensor_data: Path | None = None) -> Contents:

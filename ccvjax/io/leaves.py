@@ -121,7 +121,7 @@ def filled(like: Any, tensors: Mapping[str, Tensor], progress: bool | None) -> A
     if not isinstance(like, State):
         return overlaid(like, arrays)
     variables = overlaid(like.variables, arrays)
-    return like.replace(params=variables.pop("params"), collections=variables)
+    return dataclasses.replace(like, params=variables.pop("params"), collections=variables)
 
 
 def converted(name: str, array: np.ndarray, dtype: Any) -> np.ndarray:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import math
+import mmap
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -16,6 +17,8 @@ from ccvjax.ops.arrays import is_float
 
 # JAX's CPU runtime adopts a buffer with this alignment instead of copying it.
 _ALIGNMENT = 64
+# Page faults are most of a read. NumPy avoids them with huge pages, but only from 4 MiB.
+_PREFAULTED_SIZES = range(2**18, 2**22)
 _STRIP = 32
 VERSION_KEY = "ccvjax_version"
 # ccv's format tags.
@@ -91,6 +94,9 @@ def json_object(text: bytes, what: str) -> dict[str, Any]:
 
 def allocate(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     size = math.prod(shape) * np.dtype(dtype).itemsize
+    if sys.platform == "linux" and size in _PREFAULTED_SIZES:
+        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE)
+        return np.frombuffer(pages, dtype).reshape(shape)
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT
     return memory[start : start + size].view(dtype).reshape(shape)
@@ -114,6 +120,12 @@ def copy_into(result: np.ndarray, array: np.ndarray) -> np.ndarray:
     return result
 
 
+def part_at(array: np.ndarray, index: tuple[int, ...]) -> np.ndarray:
+    """A view, even of a single element."""
+    everything: Any = (*index, ...)
+    return array[everything]
+
+
 def stacked(pieces: Mapping[tuple[int, ...], Tensor]) -> Tensor:
     """One tensor from pieces of one shape, under every index of its leading axes."""
     if () in pieces:
@@ -127,7 +139,7 @@ def stacked(pieces: Mapping[tuple[int, ...], Tensor]) -> Tensor:
     def read() -> np.ndarray:
         result = allocate(shape, dtype)
         for index, piece in pieces.items():
-            copy_into(result[(*index, ...)], piece.read())
+            copy_into(part_at(result, index), piece.read())
         return result
 
     return Tensor(shape, dtype, read)

@@ -8,7 +8,6 @@ import sys
 import time
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -23,8 +22,8 @@ from ccvjax.training.batches import DataSet
 from ccvjax.training.objective import Terms
 from ccvjax.training.passes import Passes, Place, seed_of
 
-# Saving competes with training for the host, so it gets at most a fifth of the time.
-_REST_FOR_EACH_SECOND_OF_SAVING = 4
+# Saving competes with training for the host, so it gets at most a tenth of the time.
+_REST_FOR_EACH_SECOND_OF_SAVING = 9
 # Hosts that must agree on when to save ask each other this rarely between reports.
 _CALLS_BETWEEN_AGREEMENTS = 64
 _START_ANEW = "To start another run from those weights, cx.load them and name a new folder."
@@ -38,7 +37,7 @@ class Checkpoints:
     save is too recent. It always saves at the end. The latest `keep` saves stay.
     """
 
-    folder: str | os.PathLike[str]
+    folder: formats.PathLike
     keep: int = KEEP
     seconds: float = 60
 
@@ -69,7 +68,7 @@ def keeping(checkpoint: Any, run: Any, passes: Passes, data: DataSet) -> Iterato
         yield Keeper()
         return
     plan = checkpoint if isinstance(checkpoint, Checkpoints) else Checkpoints(checkpoint)
-    path = Path(plan.folder)
+    path = formats.local(plan.folder)
     if formats.format_to_write(path, is_for_ccv=False) != folder.FORMAT:
         raise ValueError(f"checkpoint needs a folder, but {path} is named like a file of weights.")
     passes.takes_checksums = True
@@ -166,12 +165,7 @@ def _resume(saved: folder.Saved, run: Any, passes: Passes, data: DataSet) -> Non
         )
     history.add_steps(saved.run_arrays(notes["steps"]))
     if notes["since_report"]:
-        run.since_report = Terms(
-            *(
-                {k: Term(*map(np.array, x)) for k, x in part.items()}
-                for part in notes["since_report"]
-            )
-        )
+        run.since_report = Terms(*map(_terms, notes["since_report"]))
     done = run.step - history.first_step
     passes.return_to(notes["seed"], Place(**notes["place"]), done, data.iterable is not None)
     run.bar.update(done)
@@ -181,3 +175,7 @@ def _whole(saved: folder.Saved, leaves: dict[str, Any]) -> dict[str, Tensor]:
     advice = f"It was saved with another model or optimizer. {_START_ANEW}"
     require_fit(saved.path, misfits(saved.tensors, leaves), advice)
     return dict(saved.tensors)
+
+
+def _terms(sums: dict[str, Any]) -> dict[str, Term]:
+    return {name: Term._make(np.array(x) for x in pair) for name, pair in sums.items()}

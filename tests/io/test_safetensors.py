@@ -239,6 +239,17 @@ def test_what_cannot_be_saved_leaves_nothing_behind(tmp_path, name, value, optio
     assert not list(tmp_path.iterdir())
 
 
+def test_a_url_is_refused_and_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+
+    with pytest.raises(ValueError, match="is a URL"):
+        cx.save("gs://bucket/run", {"x": X})
+    cx.save("~/a.safetensors", {"x": X})
+
+    assert [*tmp_path.glob("*/*")] == [tmp_path / "home" / "a.safetensors"]
+
+
 def peak_bytes(run):
     tracemalloc.start()
     try:
@@ -249,14 +260,15 @@ def peak_bytes(run):
 
 
 def test_a_load_holds_the_weights_and_one_tensor_and_convert_only_the_one(path):
-    megabyte = 2**20
-    weights = {str(index): np.ones(megabyte // 4, np.float32) for index in range(12)}
+    # Large enough to come from NumPy, whose memory tracemalloc sees.
+    size = 2**23
+    weights = {str(index): np.ones(size // 4, np.float32) for index in range(3)}
     cx.save(path, weights, dtype=np.float16)
     store = path.with_suffix(".sqlite3")
 
-    assert 12 * megabyte < peak_bytes(lambda: cx.load(path, like=weights)) < 13 * megabyte
-    assert peak_bytes(lambda: cx.convert(path, store)) < megabyte
-    assert peak_bytes(lambda: cx.convert(store, path)) < megabyte
+    assert 3 * size < peak_bytes(lambda: cx.load(path, like=weights)) < 4 * size
+    assert peak_bytes(lambda: cx.convert(path, store)) < size
+    assert peak_bytes(lambda: cx.convert(store, path)) < size
 
 
 def test_progress_is_shown_on_request(path, capsys):

@@ -9,7 +9,7 @@ import flax.linen as nn
 import numpy as np
 
 from ccvjax import layers
-from ccvjax.io.tensors import NCHW, NHWC, Tensor
+from ccvjax.io.tensors import NCHW, NHWC, Tensor, part_at
 from ccvjax.layers.norms import AxisNorm
 from ccvjax.layers.spatial import CHANNELS_FIRST
 
@@ -77,7 +77,7 @@ class Row:
     def packed(self, variables: Mapping[str, Tensor]) -> Tensor:
         def read() -> np.ndarray:
             parts = [
-                variables[name].read()[(*self.index, ...)].transpose(self._axes(part))
+                part_at(variables[name].read(), self.index).transpose(self._axes(part))
                 for part, name in enumerate(self.names)
             ]
             joined = parts[0] if len(parts) == 1 else np.concatenate(parts, None, dtype=dtype)

@@ -95,14 +95,14 @@ class Pairing:
         for row in self._given:
             # Choosing one of a shared layer's sets of statistics declines the others.
             claimed.update(self._derived[row] if len(self._derived[row]) > 1 else ())
-        claimed = {without_replica(id_) for id_ in claimed if id_}
+        known = {without_replica(id_) for id_ in claimed if id_}
         # A named model shares a file with others even when they were all written without a name.
-        scopes = set(map(outermost_name, claimed)) if self._root.name else None
+        scopes = set(map(outermost_name, known)) if self._root.name else None
         return [
             key
             for key in keys
             if is_id(key)
-            and without_replica(key) not in claimed
+            and without_replica(key) not in known
             and (scopes is None or outermost_name(key) in scopes)
         ]
 
