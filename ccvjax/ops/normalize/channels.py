@@ -20,7 +20,7 @@ def private(use: int, statistic: Array) -> Array:
 
     A sum fuses with its terms only if it shares none of them, not even a broadcast.
     """
-    return lax.optimization_barrier((statistic, jnp.int32(use)))[0]
+    return statistic + (lax.optimization_barrier(jnp.asarray(use, statistic.dtype)) - use)
 
 
 class Rescaling(NamedTuple):

@@ -1,6 +1,7 @@
 """What the layer, RMS and group norms compute: plainly, and with a gradient in few passes."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import jax
@@ -58,11 +59,21 @@ def fused(norm: Norm, x: Array, scale: Array, bias: Array) -> Array:
 
     def backward(args: Args, statistics: tuple[Array | None, Array], g: Array) -> Args:
         (x, scale, _), (mean, gain), g = args, statistics, widen(g)
-        slope = average(g * private(2, scale) * deviation(2, x, mean)) * gain**2
-        level = average(g * private(3, scale)) if norm.center else 0
-        to_x = (g * scale - level - deviation(4, x, mean) * slope) * gain
+        if norm.group_axis is None:
+            slope = average(g * private(2, scale) * deviation(2, x, mean))
+            level = average(g * private(3, scale)) if norm.center else 0
+            to_scale, to_bias = g * private(5, gain) * deviation(5, x, mean), g
+        else:
+            # The scale is constant along `norm.axes`, so two sums over them serve all four.
+            terms = g * deviation(2, x, mean), g
+            sums = lax.optimization_barrier([term.sum(norm.axes, keepdims=True) for term in terms])
+            count = math.prod(x.shape[axis] for axis in norm.axes)
+            slope, level = (norm.average(total * scale) / count for total in sums)
+            to_scale, to_bias = sums[0] * gain, sums[1]
+        # The other way round from the forward pass, or XLA would store the deviation for both.
+        shortfall = -widen(x) if mean is None else private(4, mean) - widen(x)
+        to_x = (g * scale - level + shortfall * (slope * gain**2)) * gain
         shared = tuple(axis for axis, n in enumerate(scale.shape) if n == 1)
-        to_scale = g * private(5, gain) * deviation(5, x, mean)
-        return to_x, to_scale.sum(shared, keepdims=True), g.sum(shared, keepdims=True)
+        return to_x, to_scale.sum(shared, keepdims=True), to_bias.sum(shared, keepdims=True)
 
     return with_gradient(functools.partial(plain, norm), forward, backward)(x, scale, bias)
