@@ -253,16 +253,11 @@ def test_boxes_listed_by_image_work_under_every_transformation():
     assert_transforms(on("xla"), on("reference"), args, (True, True))
 
 
-def test_devices_share_the_boxes_of_a_flat_list():
+def test_devices_share_a_flat_list_of_boxes_on_a_float64_map():
     mesh = jax.sharding.Mesh(jax.devices()[:4], ("data",))
-    with cx.context.updated(mesh=mesh):
-        check(
-            XLA,
-            [normal(0, 2, 6, 6, 2)],
-            random_boxes(0, 7, 6),
-            (2, 2),
-            image_index=[0, 1] * 3 + [1],
-        )
+    features = normal(0, 2, 6, 6, 2, dtype=np.float64)
+    with cx.context.updated(mesh=mesh), jax.enable_x64():
+        check(XLA, [features], random_boxes(0, 7, 6), (2, 2), 1e-12, image_index=np.arange(7) % 2)
 
 
 @every_backend(GPU, TPU)

@@ -161,7 +161,8 @@ def _sum_bins(
         # Past the last bin, that one is repeated with weight 0.
         number = jnp.minimum(wanted, ends[:, -1:] - 1)
         box = find(ends, number)
-        place = _take(ends, (jnp.arange(len(ends))[:, None], box)) - 1 - number
+        end = _take(ends, (jnp.arange(len(ends))[:, None], box))
+        place = (end - 1 - number).astype(jnp.int32)
         j, across = _take(readers.columns, (band_x[:, None], box))
         i = _take(readers.rows.first, (band_y[:, None], box)) + lax.div(place, across)
         j += lax.rem(place, across)
