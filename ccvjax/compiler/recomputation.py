@@ -15,6 +15,7 @@ import jax
 from jax.extend.core import jaxpr_as_fun, jaxprs_in_params, primitives
 
 from ccvjax import context
+from ccvjax.compiler.ordering import in_order
 from ccvjax.compiler.traces import (
     PRODUCTS,
     Trace,
@@ -26,7 +27,7 @@ from ccvjax.compiler.traces import (
 
 # What an elementwise result costs, where most fuse with their neighbours.
 _FLOPS_PER_BYTE = 1
-_SEGMENT_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+_SEGMENT_COUNTS = (2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 32, 48, 64)
 
 
 class Keep(enum.IntEnum):
@@ -56,13 +57,19 @@ class Recomputation:
         self.plan: list[Segment] = []
         self._eqns: list[Any] = []
 
-    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def __call__(self, function: Callable[..., Any], force_order: bool) -> Callable[..., Any]:
         def planned(*args: Any) -> Any:
             trace = Trace(function, *args)
             self._eqns, self.plan = trace.eqns, _Planner(trace).cheapest(self._allowance)
-            return trace.run(
-                (s.start, s.stop, _function(trace, s.start, s.stop, s.keep)) for s in self.plan
-            )
+
+            def stretch(segment: Segment) -> tuple[int, int, Callable[..., Any]]:
+                start, stop = segment.start, segment.stop
+                run = _function(trace, start, stop, segment.keep)
+                if force_order and segment.keep and not _is_loop(trace.eqns[start]):
+                    run = in_order(run, trace.active(start, stop))
+                return start, stop, run
+
+            return trace.run(map(stretch, self.plan))
 
         return planned
 
@@ -104,31 +111,36 @@ class _Planner:
     def cheapest(self, allowance: float) -> list[Segment]:
         """The plan with the least work among those that fit, or else the smallest."""
         total = sum(size for i, size in enumerate(self._new_bytes) if i not in self._loops)
-        plans = [_relieved(self._segments(total / count), allowance) for count in _SEGMENT_COUNTS]
+        plans = [
+            _relieved(self._segments(total / count, tapered), allowance)
+            for count in _SEGMENT_COUNTS
+            for tapered in (False, True)
+        ]
 
         def rank(plan: list[Segment]) -> tuple[float, int]:
             return max(allowance, *_footprints(plan), 0), sum(s.work[s.keep] for s in plan)
 
         return min(plans, key=rank)
 
-    def _segments(self, size: float) -> list[Segment]:
-        segments, start, count = [], 0, len(self._saved)
-        while start < count:
-            segment = self._loops.get(start) or self._segment(start, self._cut(start, size))
+    def _segments(self, size: float, tapered: bool) -> list[Segment]:
+        """If `tapered`, each leaves room for the inputs that those before it keep."""
+        segments, start, room = [], 0, size
+        while start < len(self._saved):
+            segment = self._loops.get(start) or self._segment(start, self._cut(start, room))
             segments.append(segment)
-            start = segment.stop
+            start, room = segment.stop, max(room - tapered * segment.held[Keep.INPUTS], size / 8)
         return segments
 
     def _cut(self, start: int, size: float) -> int:
-        """The narrowest place to end a segment that saves about `size` bytes."""
+        """The narrowest place to end a segment that saves at most `size` bytes."""
         saved, places = 0, []
         for index in range(start, len(self._saved)):
             if index in self._loops:
                 return index
             saved += self._new_bytes[index]
-            if saved > 1.3 * size and index > start:
+            if saved > size and index > start:
                 return 1 + min(reversed(places or [index - 1]), key=self._crossing.__getitem__)
-            if saved >= 0.6 * size:
+            if saved >= size / 2:
                 places.append(index)
         return len(self._saved)
 

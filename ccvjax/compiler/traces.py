@@ -99,6 +99,10 @@ class Trace:
         made = {v for eqn in eqns for v in eqn.outvars}
         return [v for v in variables(x for eqn in eqns for x in eqn.invars) if v not in made]
 
+    def active(self, start: int, stop: int) -> list[bool]:
+        """Which of the `inputs` have a gradient."""
+        return [v in self._differentiated for v in self.inputs(start, stop)]
+
     def outputs(self, start: int, stop: int) -> list[Var]:
         made = (v for eqn in self.eqns[start:stop] for v in eqn.outvars)
         return [v for v in made if self.last_use.get(v, -1) >= stop]

@@ -45,7 +45,7 @@ class Runner(Protocol):
     def copy(self, state: State) -> State: ...
 
     def train(self, state: State, healthy: Any, chunk: Chunk) -> tuple[State, Any, Terms]:
-        """Consumes `state`. Gives it anew, whether the chunk was applied, and each batch's terms."""
+        """Consumes `state`. Gives the next, whether it took the chunk, and each batch's terms."""
 
     def test(self, state: State, chunk: Chunk) -> Terms:
         """The terms of each batch."""

@@ -24,7 +24,8 @@ import sys
 import ccvjax, jax
 address, rank = sys.argv[1], int(sys.argv[2])
 jax.distributed.initialize(
-    address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
+    address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate",
+    shutdown_timeout_seconds=2,
 )
 from tests.compiler.test_hosts import worker
 worker(rank)

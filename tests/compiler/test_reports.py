@@ -1,3 +1,4 @@
+import itertools
 import os
 import re
 import subprocess
@@ -60,7 +61,7 @@ def test_dot_follows_the_data():
     labels = dict(re.findall(r'(n\d+) \[label="([^\\"]*)', text))
     edges = {(labels[a], labels[b]) for a, b in re.findall(r"(n\d+) -> (n\d+)", text)}
     path = ["input 0", "f/a", "f/b", "add", "output 0"]
-    assert edges == {*zip(path, path[1:], strict=False), ("input 0", "add")}
+    assert edges == {*itertools.pairwise(path), ("input 0", "add")}
 
 
 @pytest.fixture(scope="module")

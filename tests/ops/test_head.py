@@ -23,7 +23,7 @@ def by_the_formula(hidden, kernel, bias, labels, smoothing=0.0):
 
 @settings(max_examples=5)
 @given(
-    batch=st.sampled_from([(1,), (3, 7), (250,), (2, 101)]),
+    batch=st.sampled_from([(1,), (3, 7), (530,), (2, 141)]),
     features=st.integers(1, 21),
     classes=st.integers(2, 70),
     smoothing=st.sampled_from([0.0, 0.2]),

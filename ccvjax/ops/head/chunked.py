@@ -11,9 +11,11 @@ from jaxtyping import Array
 
 from ccvjax.ops.sharding import varying_like
 
-# Every chunk reads the kernel and adds to its gradient, so short chunks are slow.
+# Every chunk reads the kernel and adds to its gradient, so short chunks are slow. Between these
+# bounds a chunk is as long as fits the cache, or as stays a small share of all rows.
 _FEWEST_ROWS, _MOST_ROWS = 128, 256
-_CHUNKS = 24
+_CACHED_LOGITS = 6 * 2**20
+_CHUNKS = 40
 _KERNEL_PARTS = 4
 
 
@@ -28,7 +30,7 @@ def losses(hidden: Array, kernel: Array, bias: Any, ids: Array, smoothing: float
     def chunk(_: None, rows: Array, ids: Array) -> tuple[None, Array]:
         return None, _softmax_parts(rows, kernel, bias, ids, smoothing)[0]
 
-    return _over_chunks(chunk, None, hidden, ids)[1]
+    return _over_chunks(chunk, None, kernel, hidden, ids)[1]
 
 
 def best_classes(hidden: Array, kernel: Array, bias: Array | None) -> Array:
@@ -41,7 +43,7 @@ def best_classes(hidden: Array, kernel: Array, bias: Array | None) -> Array:
         classes = lax.broadcasted_iota(z.dtype, z.shape, 1)
         return None, jnp.where(jnp.isnan(z), -1, jnp.where(z == peak, classes, jnp.inf)).min(-1)
 
-    return _over_chunks(chunk, None, hidden)[1].astype(jnp.int32)
+    return _over_chunks(chunk, None, kernel, hidden)[1].astype(jnp.int32)
 
 
 def losses_and_gradients(
@@ -72,7 +74,7 @@ def losses_and_gradients(
         return (_add_product(to_kernel, left, exps), to_bias), (loss, to_rows)
 
     totals = jax.tree.map(lambda x: jnp.zeros(x.shape, wide), (kernel, bias))
-    totals, (loss, to_hidden) = _over_chunks(chunk, totals, hidden, ids, weights)
+    totals, (loss, to_hidden) = _over_chunks(chunk, totals, kernel, hidden, ids, weights)
     return loss, (to_hidden, *totals)
 
 
@@ -110,12 +112,13 @@ def _product(a: Array, b: Array) -> Array:
 
 
 def _over_chunks(
-    function: Callable[..., tuple[Any, Any]], carry: Any, hidden: Array, *per_row: Array
+    function: Callable[..., tuple[Any, Any]], carry: Any, kernel: Array, hidden: Array, *per_row: Array
 ) -> tuple[Any, Any]:
     """Scans `function(carry, rows, *per_row)` over chunks of rows, which are padded with zeros."""
     batch = hidden.shape[:-1]
     rows = math.prod(batch)
-    count = max(1, math.ceil(rows / min(max(rows // _CHUNKS, _FEWEST_ROWS), _MOST_ROWS)))
+    longest = min(max(rows // _CHUNKS, _CACHED_LOGITS // kernel.shape[1], _FEWEST_ROWS), _MOST_ROWS)
+    count = max(1, math.ceil(rows / longest))
     size = 16 * math.ceil(rows / count / 16)
     count = math.ceil(rows / max(size, 1))
 
