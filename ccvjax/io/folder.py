@@ -304,8 +304,9 @@ def _claim(folder: Path) -> None:
             f"{folder} holds other things than training states, such as {others[:3]}. "
             "Nothing was changed. Name a new or an empty folder."
         )
-    with replacing(folder / _MARKER) as draft:
-        draft.write_text(json.dumps({"format": FORMAT, VERSION_KEY: VERSION}) + "\n")
+    if jax.process_index() == 0:
+        with replacing(folder / _MARKER) as draft:
+            draft.write_text(json.dumps({"format": FORMAT, VERSION_KEY: VERSION}) + "\n")
 
 
 @contextlib.contextmanager

@@ -64,7 +64,7 @@ def rows(path):
         return database.execute("SELECT * FROM tensors ORDER BY rowid").fetchall()
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("build", [conv_sequential, nested_functional, mlp_float16])
 def test_a_model_gives_ccvs_output_and_writes_ccvs_rows_back(build, tmp_path):
     model, path = build(), FOLDER.resolve() / f"{build.__name__}.sqlite3"

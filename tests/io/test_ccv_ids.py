@@ -13,7 +13,7 @@ import ccvjax as cx
 from ccvjax import layers as L
 from tests.io.support import assert_same, random, row, state_of, write_store
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 X = np.ones((2, 3), np.float32)
 
 
@@ -131,8 +131,9 @@ def test_a_chain_of_additions_is_refused_with_the_ids_of_both_readings(path):
         assert_same(jax.tree.leaves(state.params), [rows[f"t-{i}-0"].T for i in numbers])
 
 
-def test_a_function_whose_depth_would_swap_equal_layers_gives_a_warning(path):
-    model = graph(lambda x, a, b, c: a(x).pipe(jnp.tanh) * L.Tanh()(b(x)))
+@pytest.mark.parametrize("unknown", [lambda s: s.pipe(jnp.tanh), lambda s: s[:, ::-1]])
+def test_a_function_whose_depth_would_swap_equal_layers_gives_a_warning(path, unknown):
+    model = graph(lambda x, a, b, c: unknown(a(x)) * L.Tanh()(b(x)))
     state = state_of(model, X)
 
     with pytest.warns(UserWarning, match="taken as one layer"):

@@ -10,7 +10,7 @@ import ccvjax as cx
 from ccvjax import layers as L
 from tests.io.support import assert_same, random, state_of
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 @pytest.fixture

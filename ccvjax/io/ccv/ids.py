@@ -6,6 +6,7 @@ kinds together, in its own build order, and every application of a shared layer.
 
 import collections
 import dataclasses
+import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -17,6 +18,7 @@ from ccvjax.io.ccv.order import build_order, other_orders
 from ccvjax.io.structure import Structure
 from ccvjax.layers.base import Layer
 from ccvjax.layers.containers import Method, as_module
+from ccvjax.layers.graph import Node
 from ccvjax.layers.linen import modules_in, unbound_construction
 
 _LONGEST_NAME = 63
@@ -132,10 +134,16 @@ def _arrange(node: Application, model: layers.Model, children: list[Application]
     applied = {at: x.function for at, x in enumerate(model.graph.nodes) if not callable(x.function)}
     counted = {at: children[layer] for at, layer in applied.items() if children[layer].counts()}
     functions = [at for at, layer in applied.items() if _is_foreign(model.layers[layer])]
+    functions += [at for at, x in enumerate(model.graph.nodes) if _is_slice(x)]
     node.children = [counted[at] for at in build_order(model.graph) if at in counted]
     for reason, order in other_orders(model.graph, functions):
         if (other := [counted[at] for at in order if at in counted]) != node.children:
             node.doubts.setdefault(tuple(other), reason)
+
+
+def _is_slice(node: Node) -> bool:
+    """`symbol[0]` is ccv's `extract`, but it has no one layer for every other index."""
+    return node.function is operator.getitem and not isinstance(node.inputs[1], int)
 
 
 def _is_foreign(layer: nn.Module) -> bool:

@@ -153,8 +153,8 @@ class Pairing:
                 )
             if moved and _shapes_by_id(moved, other) == _shapes_by_id(moved, self._derived):
                 warning = warning or (
-                    "Each function in this graph is taken as one layer of ccv's, with the same "
-                    "arguments. If one stands for several, layers of equal shapes swap their "
+                    "Each function or slice in this graph is taken as one layer of ccv's, with the "
+                    "same arguments. If one stands for several, equal layers swap their "
                     "weights. Use ccv's own layers, or confirm the order with "
                     f"ids={_as_argument(moved, self._derived)}."
                 )
