@@ -1,5 +1,6 @@
 """Enlarges images."""
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -63,7 +64,18 @@ def upsample(
         return (_resampled(g, enumerate(map(_transposed, axes, spatial), 1)),)
 
     tuned = with_gradient(forward, lambda x: (forward(x), None), backward)
+    repeats = all(
+        np.array_equal(taps.sources, np.arange(n).repeat(m // n)[:, None])
+        for taps, n, m in zip(axes, spatial, size, strict=True)
+    )
     lowerings = [
+        Lowering(
+            "xla",
+            "repeats",
+            functools.partial(_repeated, size),
+            cannot=None if repeats else "the pixels are not just repeated evenly",
+            slower=None if x.shape[-1] >= 16 or unless_cpu() else "there are few channels",
+        ),
         Lowering("xla", "gathers in both passes", tuned, slower=unless_cpu()),
         Lowering("reference", "gathers, and scatters in backward", forward),
     ]
@@ -90,6 +102,13 @@ def _transposed(taps: Taps, n: int) -> Taps:
     readers = np.minimum(run, stop - 1)
     weights = (taps.weights[readers] * (taps.sources[readers] == inputs[:, None, None])).sum(2)
     return Taps(readers.astype(np.int32), weights * (run < stop))
+
+
+def _repeated(size: tuple[int, ...], x: Array) -> Array:
+    y = widen(x)
+    for axis, m in enumerate(size, 1):
+        y = y.repeat(m // x.shape[axis], axis)
+    return y.astype(x.dtype)
 
 
 def _resampled(x: Array, axes: Iterable[tuple[int, Taps]]) -> Array:

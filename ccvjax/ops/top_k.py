@@ -86,7 +86,7 @@ def _by_groups(x: Rows, count: int, descending: bool) -> Indices:
 
 
 def _by_insertion(x: Rows, count: int, descending: bool) -> Indices:
-    """Inserts one column at a time into sorted lists. It has no branch, so rows fill the vectors."""
+    """Inserts one column at a time into sorted lists, without branches, so rows fill vectors."""
     limits = jnp.iinfo(jnp.int32)
 
     def insert(lists: tuple[Array, Array], column: tuple[Array, Array]) -> tuple[Any, None]:

@@ -47,6 +47,12 @@ def test_any_size_follows_the_loop(axes, method, align_corners):
     assert_follows(run, expected, normal(0, 2, *(n for n, _ in axes), 3))
 
 
+def test_whole_factors_of_many_channels_follow_the_loop():
+    options = {"size": [6, 4], "method": "nearest", "align_corners": False}
+    run, expected = (functools.partial(f, **options) for f in (ops.upsample, loop))
+    assert_follows(run, expected, normal(0, 1, 2, 2, 16))
+
+
 def test_the_layer_rounds_its_size_and_takes_the_height_first():
     x = jnp.array([[[[0, 4, 8]]]], jnp.bfloat16)
     layer = L.Upsample((2, 1.5), "bilinear", align_corners=True, format="NCHW")
