@@ -91,7 +91,8 @@ def _backward(args: Args, residuals: Any, cotangent: Any, *, reverse: bool) -> A
         return gates, dy, _read(gates, time(count + 1)), dh, dc * f
 
     def kernel_gradient(inputs: Array, d_outputs: Array) -> Array:
-        rows = inputs.reshape(-1, inputs.shape[2]).T
+        # A product with a transposed left side is slower than a transpose and a product.
+        rows = lax.optimization_barrier(inputs.reshape(-1, inputs.shape[2]).T)
         return product(rows, d_outputs.reshape(-1, d_outputs.shape[2]))
 
     first = varying_like((gates, dy, _read(gates, time(0)), *cotangent[1:]), args, cotangent)
