@@ -29,6 +29,8 @@ def greedy(boxes, scores, threshold, slots, classes=None):
         close = shared / (area[kept] + area[i] - shared) > threshold
         if not (close & (classes[kept] == classes[i])).any():
             kept.append(i)
+        if len(kept) == slots:
+            break
     return (kept + [-1] * slots)[:slots]
 
 
@@ -44,15 +46,19 @@ def compiled(backend, slots, **options):
     return jax.jit(functools.partial(backend.bind(ops.nms), max_output=slots, **options))
 
 
+@pytest.fixture(scope="module")
+def crowds():
+    """Scenes with few survivors, with some hundreds, and with more than 1,500."""
+    scenes = [scene(seed, 4096 + 3, field) for seed, field in enumerate((4, 120, 900))]
+    classes = np.arange(4096 + 3) % 2
+    return [(*image, classes, greedy(*image, np.float32(0.3), 1500, classes)) for image in scenes]
+
+
 @every_lowering
-def test_thousands_of_boxes_equal_a_greedy_loop(backend):
+def test_thousands_of_boxes_equal_a_greedy_loop(backend, crowds):
     select = compiled(backend, 1500)
-    # Few survivors, some hundreds, and more than there are slots.
-    for seed, field in enumerate((4, 120, 900)):
-        boxes, scores = scene(seed, 4096 + 3, field)
-        classes = np.arange(len(boxes)) % 2
+    for boxes, scores, classes, wanted in crowds:
         indices, valid = select(boxes, scores, 0.3, classes=classes)
-        wanted = greedy(boxes, scores, np.float32(0.3), 1500, classes)
         assert indices.tolist() == wanted
         assert valid.tolist() == [i >= 0 for i in wanted]
 

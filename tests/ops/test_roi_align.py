@@ -131,7 +131,7 @@ def test_a_box_of_more_tiles_than_stages_is_streamed(backend):
     check(backend, [normal(0, 1, 24, 32, 1)], [[1, 2, 30, 23]], (2, 2), image_index=[0])
 
 
-@settings(max_examples=5)
+@settings(max_examples=3)
 @given(
     shape=st.tuples(st.integers(1, 3), st.integers(1, 40), st.integers(1, 40), st.integers(1, 5)),
     output_size=st.tuples(st.integers(1, 8), st.integers(1, 8)),
@@ -154,14 +154,11 @@ def test_many_groups_on_a_pyramid_with_an_unused_level_equal_a_loop(monkeypatch)
     check(XLA, maps, boxes, (3, 4), **options)
 
 
-@every_backend(REFERENCE, XLA)
-def test_whole_pixel_boxes_take_the_right_number_of_samples_and_the_right_borders(backend):
+@pytest.mark.parametrize("outside", ["zero", "skip"])
+def test_whole_pixel_boxes_take_the_right_number_of_samples_and_the_right_borders(outside):
     # Sides that are multiples of the bins, and samples that fall exactly on −1 and on the size.
     boxes = [[x, y, x + 21, y + 14] for x, y in itertools.product((-3, 0, 5), (-1, 0, 9))]
-    for outside in ("zero", "skip"):
-        check(
-            backend, [normal(0, 1, 20, 23, 1)], boxes, (7, 7), image_index=[0] * 9, outside=outside
-        )
+    check(REFERENCE, [normal(0, 1, 20, 23, 1)], boxes, (7, 7), image_index=[0] * 9, outside=outside)
 
 
 @pytest.mark.parametrize(

@@ -206,16 +206,13 @@ def _accumulate(
     total: Callable[..., Any],
     start: Array,
 ) -> Array:
-    """`start` plus `total(*terms(turn))` for each turn.
+    """`start` plus `total(*terms(turn))` for each turn."""
 
-    The terms are prepared a turn ahead, so that XLA cannot fuse them into the loop over channels.
-    """
+    def step(turn: Array, sums: Array) -> Array:
+        # The terms serve every channel, so they must stay out of the loop over channels.
+        return sums + total(*lax.optimization_barrier(terms(turn)))
 
-    def step(turn: Array, state: tuple[Array, Any]) -> tuple[Array, Any]:
-        return state[0] + total(*state[1]), terms(turn + 1)
-
-    first = jnp.zeros_like(turns)
-    return lax.fori_loop(first, turns, step, (start, terms(first)))[0]
+    return lax.fori_loop(jnp.zeros_like(turns), turns, step, start)
 
 
 def _group_size(members: int, words_each: int, group_bytes: int) -> int:
