@@ -7,10 +7,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array
 
 from ccvjax import context
-from ccvjax.ops.convolution.entry import conv
+from ccvjax.ops.convolution.common import Source
+from ccvjax.ops.convolution.entry import conv_from
 from ccvjax.ops.normalize.channels import Rescaling
 
 
@@ -52,18 +54,12 @@ def before_rectifier(x: Array) -> tuple[Array, Callable[[Array], Array]]:
 
 def convolve(x: Array, kernel: Array, bias: Array | None, options: dict[str, Any]) -> Array:
     """`conv(x, kernel, **options) + bias` in the type of `x`."""
-    source, activation = before_rectifier(x)
-    rescaling = context.origin_of(source, Rescaling)
-
-    def multiply(x: Array, kernel: Array) -> Array:
-        return conv(x, kernel.astype(x.dtype), **options)
-
-    if rescaling and context.is_training() and context.platform() == "cpu":
-        # A pass over an array costs less than the fresh memory that would keep it.
-        context.note_fusion("recomputes its normalised input in the backward pass")
-        fused = jax.checkpoint(lambda parts, kernel: multiply(activation(parts.run()), kernel))
-        product = fused(rescaling, kernel)
-    else:
-        product = multiply(x, kernel)
+    unrectified, _ = before_rectifier(x)
+    source = None
+    if (rescaling := context.origin_of(unrectified, Rescaling)) and context.platform() == "cpu":
+        context.note_fusion("reads its input through the batch norm before it")
+        floor = jnp.array(-jnp.inf if unrectified is x else 0.0)
+        source = Source(rescaling.x, (*rescaling[1:], floor))
+    product = conv_from(source, x, kernel.astype(x.dtype), **options)
     y = product if bias is None else product + bias.astype(x.dtype)
     return context.note_origin(y, Convolution(x, kernel, bias, options, product))

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,8 @@ from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array
 
-from ccvjax.ops.derivatives import with_gradient
+from ccvjax.ops.derivatives import Args, with_gradient
+from ccvjax.ops.normalize.channels import Rescaling
 from ccvjax.ops.sharding import varying_like
 from ccvjax.ops.windows import Window
 
@@ -28,19 +29,48 @@ def plain(x: Array, kernel: Array, window: Window) -> Array:
     )
 
 
+class Source(NamedTuple):
+    """An input as the array that it is made from, so that no pass has to store the input itself.
+
+    With `rescaling` as `(mean, gain, bias, floor)` for each channel, the input is
+    `max((x − mean) · gain + bias, floor)`. Without, it is `x`.
+    """
+
+    x: Array
+    rescaling: tuple[Array, ...] | None = None
+
+    def read(self) -> Array:
+        if self.rescaling is None:
+            return self.x
+        mean, gain, bias, floor = self.rescaling
+        return jnp.maximum(Rescaling(self.x, mean, gain, bias).run(), floor.astype(self.x.dtype))
+
+
 def tuned(forward: Callable[..., Array], backward: Callable[..., Any], window: Window) -> Any:
-    """A convolution from `forward(x, kernel, window)` and `backward(x, kernel, g, window)`."""
+    """A function of `x, kernel, *source`, where the optional `source` equals `x`.
+
+    It runs `forward(source, kernel, window)` and `backward(source, kernel, g, window)`.
+    """
     return functools.partial(_run, forward, backward, window)
 
 
 # Jitted, so that equal layers are traced once and a call outside `jit` compiles once.
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _run(forward: Any, backward: Any, window: Window, x: Array, kernel: Array) -> Array:
-    return with_gradient(
-        functools.partial(plain, window=window),
-        lambda x, kernel: (forward(x, kernel, window).astype(x.dtype), None),
-        lambda args, _, g: backward(*args, g, window),
-    )(x, kernel)
+def _run(forward: Any, backward: Any, window: Window, *args: Any) -> Array:
+    def forward_pass(x: Array, kernel: Array, *source: Any) -> tuple[Array, None]:
+        return forward(Source(*source or [x]), kernel, window).astype(x.dtype), None
+
+    def backward_pass(args: Args, _: None, g: Array) -> Args:
+        x, kernel, *source = args
+        # Without the barrier, XLA would keep the input that the forward pass read.
+        again = Source(source[0], lax.optimization_barrier(source[1])) if source else Source(x)
+        return *backward(again, kernel, g, window), *jax.tree.map(lambda _: None, source)
+
+    return with_gradient(reference(window), forward_pass, backward_pass)(*args)
+
+
+def reference(window: Window) -> Callable[..., Array]:
+    return lambda x, kernel, *source: plain(x, kernel, window)
 
 
 def unfused(fn: Callable[..., Array]) -> Callable[..., Array]:
@@ -52,41 +82,38 @@ def unfused(fn: Callable[..., Array]) -> Callable[..., Array]:
 
 
 def over_slices(
-    fn: Callable[..., tuple[Any, Any]], most: int, x: Array, *others: Array
+    fn: Callable[..., tuple[Any, Any]], wanted: int, source: Source, *others: Array
 ) -> tuple[Any, Any]:
-    """Runs `fn` on at most `most` examples at a time, to keep its scratch space in the cache.
+    """Runs `fn` on about `wanted` examples at a time, to keep its scratch space in the cache.
 
-    `fn(x, *others)` gives a result for each example and a sum over them; either may be None. Only
-    the sum may depend on `x` if there is one, and an `x` of zeros must add nothing to it.
+    `fn(x, *others)` gives a result for each example and a sum over them; either may be None. If
+    there is a sum, only it may depend on `x`, and an `x` of zeros must add nothing to it.
     """
-    count = -(-len(x) // max(most, 1))
-    if count <= 1:
-        return fn(x, *others)
-    size = -(-len(x) // count)
+    arrays, batch = (source.x, *others), len(source.x)
+    if batch <= max(2 * wanted, 1):
+        return fn(source.read(), *others)
+    count = -(-batch // max(wanted, 1))
+    size = -(-batch // count)
     fn = jax.jit(fn)
-    rows, total = jax.eval_shape(fn, *(a[:size] for a in (x, *others)))
+    rows, total = jax.eval_shape(fn, *(a[:size] for a in arrays))
 
     def step(i: Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
         # The last slice may overlap the one before it, so that one program serves them all.
-        start = jnp.minimum(i * size, len(x) - size)
-        first, *rest = (lax.dynamic_slice_in_dim(a, start, size) for a in (x, *others))
-        if total is not None and len(x) % size:
-            seen = lax.broadcasted_iota(jnp.int32, first.shape, 0) < i * size - start
-            first = jnp.where(seen, 0, first)
-        part, term = fn(first, *rest)
+        start = jnp.minimum(i * size, batch - size)
+        x, *rest = (lax.dynamic_slice_in_dim(a, start, size) for a in arrays)
+        x = source._replace(x=x).read()
+        if total is not None and batch % size:
+            x = jnp.where(lax.broadcasted_iota(jnp.int32, x.shape, 0) < i * size - start, 0, x)
+        part, term = fn(x, *rest)
         return (
             None if part is None else lax.dynamic_update_slice_in_dim(carry[0], part, start, 0),
             None if term is None else carry[1] + term,
         )
 
     # XLA would merge constant fills, and keep them alive from the start of the program.
-    anything = lax.stop_gradient((x, *others)[-1].ravel()[0])
-    return lax.fori_loop(
-        0,
-        count,
-        step,
-        (
-            None if rows is None else jnp.full((len(x), *rows.shape[1:]), anything, rows.dtype),
-            None if total is None else varying_like(jnp.zeros(total.shape, total.dtype), x),
-        ),
+    anything = arrays[-1].ravel()[0]
+    first = (
+        None if rows is None else jnp.full((batch, *rows.shape[1:]), anything, rows.dtype),
+        None if total is None else jnp.zeros(total.shape, total.dtype),
     )
+    return lax.fori_loop(0, count, step, varying_like(first, arrays))

@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +11,7 @@ from jax import lax
 from jaxtyping import Array
 
 from ccvjax.ops.arrays import widen
-from ccvjax.ops.convolution.common import tuned
+from ccvjax.ops.convolution.common import Source, tuned
 from ccvjax.ops.dispatch import Lowering, unless_cpu
 from ccvjax.ops.phases import phases_of
 from ccvjax.ops.windows import Window, pad_spatial
@@ -32,18 +33,21 @@ def lowering(x: Array, kernel: Array, window: Window) -> Lowering:
     elif math.prod(window.size) > MOST_TAPS:
         cannot = f"the kernel has over {MOST_TAPS} taps"
 
-    def run(x: Array, kernel: Array) -> Array:
-        return convolve(x if inputs == features else x.repeat(features // inputs, -1), kernel)
+    def run(x: Array, kernel: Array, *source: Any) -> Array:
+        if inputs < features:
+            return convolve(x.repeat(features // inputs, -1), kernel)
+        return convolve(x, kernel, *source)
 
     return Lowering("xla", "shifted slices", run, cannot=cannot, slower=unless_cpu())
 
 
-def _forward(x: Array, kernel: Array, window: Window) -> Array:
+def _forward(source: Source, kernel: Array, window: Window) -> Array:
     weights = widen(kernel).reshape(-1, kernel.shape[-1])
-    return _weighted_sum(window.taps(pad_spatial(widen(x), window.padding)), weights)
+    return _weighted_sum(window.taps(pad_spatial(widen(source.read()), window.padding)), weights)
 
 
-def _backward(x: Array, kernel: Array, g: Array, window: Window) -> tuple[Array, Array]:
+def _backward(source: Source, kernel: Array, g: Array, window: Window) -> tuple[Array, Array]:
+    x = source.read()
     phases = phases_of(window, x.shape[1:-1])
     taps = phases.taps(widen(g))
     flat = jnp.pad(widen(kernel).reshape(-1, x.shape[-1]), ((0, 1), (0, 0)))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from ccvjax.ops.convolution.common import over_slices, plain, tuned, unfused
+from ccvjax.ops.convolution.common import Source, over_slices, plain, tuned, unfused
 from ccvjax.ops.dispatch import Lowering, unless_cpu
 from ccvjax.ops.windows import Window, pad_spatial, unit_window
 
@@ -24,8 +24,8 @@ def lowering(x: Array, kernel: Array, window: Window) -> Lowering:
     return Lowering("xla", name, run, cannot=cannot, slower=unless_cpu())
 
 
-def _forward(x: Array, kernel: Array, window: Window) -> Array:
-    inputs, features = kernel.shape[-2:]
+def _forward(source: Source, kernel: Array, window: Window) -> Array:
+    x, (inputs, features) = source.read(), kernel.shape[-2:]
     if math.prod(window.size) == 1:
         (pixels,) = window.taps(pad_spatial(x, window.padding))
         y = pixels.reshape(-1, inputs) @ kernel.reshape(inputs, features)
@@ -44,25 +44,27 @@ def _is_narrow(x: Array, window: Window) -> bool:
     return x.shape[-1] < FEW_CHANNELS and window.dilation[-1] == 1
 
 
-def _backward(x: Array, kernel: Array, g: Array, window: Window) -> tuple[Array, Array]:
+def _backward(source: Source, kernel: Array, g: Array, window: Window) -> tuple[Array, Array]:
+    x = source.read()
     if math.prod(window.size) == 1:
         pixels, scatter = jax.vjp(lambda x: window.taps(pad_spatial(x, window.padding))[0], x)
-        (to_x,) = scatter(_forward(g, kernel.mT, unit_window(len(window.size))))
+        (to_x,) = scatter(_forward(Source(g), kernel.mT, unit_window(len(window.size))))
         return to_x, _summed_outer_products(pixels, g, x.ndim - 1).reshape(kernel.shape)
     (to_x,) = jax.linear_transpose(lambda x: plain(x, kernel, window), x)(g)
-    gradient = _narrow_kernel_gradient if _is_narrow(x, window) else _kernel_gradient
-    return to_x, gradient(x, g, window).reshape(kernel.shape)
+    if _is_narrow(x, window):
+        return to_x, _narrow_kernel_gradient(x, g, window).reshape(kernel.shape)
+    return to_x, _kernel_gradient(source, g, window).reshape(kernel.shape)
 
 
-def _kernel_gradient(x: Array, g: Array, window: Window) -> Array:
-    product = unfused(lambda patches, g: _summed_outer_products(g, patches, x.ndim - 1))
+def _kernel_gradient(source: Source, g: Array, window: Window) -> Array:
+    product = unfused(lambda patches, g: _summed_outer_products(g, patches, g.ndim - 1))
 
     def of_slice(x: Array, g: Array) -> tuple[None, Array]:
         return None, product(window.patches(pad_spatial(x, window.padding)), g)
 
     # Each slice also adds to the whole kernel, so it needs enough pixels to pay for that.
-    pixels = max(SLICE // (math.prod(window.size) * x.shape[-1]), 4 * g.shape[-1])
-    return over_slices(of_slice, pixels // math.prod(g.shape[1:-1]), x, g)[1].T
+    pixels = max(SLICE // (math.prod(window.size) * source.x.shape[-1]), 4 * g.shape[-1])
+    return over_slices(of_slice, pixels // math.prod(g.shape[1:-1]), source, g)[1].T
 
 
 def _narrow_kernel_gradient(x: Array, g: Array, window: Window) -> Array:
@@ -83,7 +85,6 @@ def _narrow_kernel_gradient(x: Array, g: Array, window: Window) -> Array:
 def _summed_outer_products(a: Array, b: Array, axes: int) -> Float[Array, "m n"]:
     """The sum over the first `axes` axes of `a ⊗ b`, each flattened over its other axes."""
     a, b = (v.reshape(math.prod(v.shape[:axes]), -1) for v in (a, b))
-    # XLA multiplies by a transposed left side at half speed, which pays for the transpose unless
-    # the product is tiny.
-    left = a.T if a.shape[1] * b.shape[1] <= 64 * 32 else lax.optimization_barrier(a.T)
-    return jnp.matmul(left, b, preferred_element_type=jnp.promote_types(a.dtype, jnp.float32))
+    # Left to itself, XLA would fold the transpose into a product that runs at half the speed.
+    wide = jnp.promote_types(a.dtype, jnp.float32)
+    return jnp.matmul(lax.optimization_barrier(a.T), b, preferred_element_type=wide)

@@ -3,11 +3,12 @@
 import functools
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from ccvjax.ops.arrays import as_float, describe
 from ccvjax.ops.convolution import depthwise, direct, grouped, winograd
-from ccvjax.ops.convolution.common import plain
+from ccvjax.ops.convolution.common import Source, reference
 from ccvjax.ops.dispatch import Lowering, dispatch
 from ccvjax.ops.windows import Padding, Sizes, per_axis, spatial_shape, window_over
 
@@ -34,7 +35,22 @@ def conv(
     of the output's scale. There a NaN or infinity spreads over its 4×4 tiles, and in a convolution
     of narrow groups to the neighbouring groups. It never reaches another example.
     """
-    x, kernel = as_float(x), as_float(kernel)
+    return conv_from(
+        None, as_float(x), as_float(kernel), strides, padding, dilation, groups, backend
+    )
+
+
+def conv_from(
+    source: Source | None,
+    x: Array,
+    kernel: Array,
+    strides: Sizes,
+    padding: Padding,
+    dilation: Sizes,
+    groups: int,
+    backend: str | None = None,
+) -> Array:
+    """`conv`, which may read `source` in place of `x`. The gradient goes to `x` either way."""
     spatial = spatial_shape(x)
     if kernel.ndim != x.ndim:
         raise ValueError(
@@ -49,7 +65,7 @@ def conv(
         )
     window = window_over(spatial, kernel.shape[:-2], strides, padding, dilation)
     dtype = jnp.result_type(x, kernel)
-    lowerings = [Lowering("reference", "XLA convolution", functools.partial(plain, window=window))]
+    lowerings = [Lowering("reference", "XLA convolution", reference(window))]
     if x.size and kernel.size:
         ungrouped = functools.partial(
             conv, strides=strides, padding=padding, dilation=dilation, backend=backend
@@ -58,8 +74,9 @@ def conv(
             *(module.lowering(x, kernel, window) for module in (depthwise, winograd, direct)),
             grouped.lowering(x, kernel, ungrouped),
         ]
-    args = (x.astype(dtype), kernel.astype(dtype))
-    return dispatch("conv", lowerings, args, backend=backend, batched=(True, False))
+    args = (x.astype(dtype), kernel.astype(dtype), *lax.stop_gradient(source or ()))
+    batched = (True, False, True, False)[: len(args)]
+    return dispatch("conv", lowerings, args, backend=backend, batched=batched)
 
 
 def check_groups(groups: int, inputs: int, features: int) -> None:

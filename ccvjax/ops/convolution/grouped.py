@@ -20,7 +20,7 @@ def lowering(x: Array, kernel: Array, ungrouped: Callable[[Array, Array], Array]
     merged = max(n for n in range(1, most + 1) if groups % n == 0)
     blocks = groups // merged
 
-    def run(x: Array, kernel: Array) -> Array:
+    def run(x: Array, kernel: Array, *source: object) -> Array:
         kernel = kernel.reshape(*size, 1, inputs, blocks, merged, features // groups)
         joined = np.eye(merged, dtype=bool)[:, None, None, :, None]
         kernel = jnp.where(joined, kernel, 0).reshape(*size, merged * inputs, blocks, -1)

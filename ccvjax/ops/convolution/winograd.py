@@ -15,7 +15,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from ccvjax.ops.arrays import widen
-from ccvjax.ops.convolution.common import over_slices, tuned, unfused
+from ccvjax.ops.convolution.common import Source, over_slices, tuned, unfused
 from ccvjax.ops.dispatch import Lowering, unless_cpu
 from ccvjax.ops.windows import Pairs, Window, pad_spatial
 
@@ -68,20 +68,20 @@ def _matrices(tile: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return evaluation(tile), evaluation(3), np.linalg.inv(evaluation(tile + 2)).T
 
 
-def _forward(x: Array, kernel: Array, window: Window) -> Array:
-    tile = _best_tile(x, kernel)
+def _forward(source: Source, kernel: Array, window: Window) -> Array:
+    tile = _best_tile(source.x, kernel)
     weights = _transform_kernel(kernel, tile)
-    output = window.output_shape(x.shape[1:3])
+    output = window.output_shape(source.x.shape[1:3])
 
     def of_slice(x: Array) -> tuple[Array, None]:
         products = _transform_input(x, window.padding, tile) @ weights
         return _transform_output(products, output, tile).astype(x.dtype), None
 
-    return over_slices(of_slice, _examples_per_slice(x, kernel, tile), x)[0]
+    return over_slices(of_slice, _examples_per_slice(source.x, kernel, tile), source)[0]
 
 
-def _backward(x: Array, kernel: Array, g: Array, window: Window) -> tuple[Array, Array]:
-    tile = _best_tile(x, kernel)
+def _backward(source: Source, kernel: Array, g: Array, window: Window) -> tuple[Array, Array]:
+    tile = _best_tile(source.x, kernel)
     weights = _transform_kernel(kernel[::-1, ::-1].mT, tile)
     padding = tuple((2 - before, 2 - after) for before, after in window.padding)
 
@@ -90,7 +90,7 @@ def _backward(x: Array, kernel: Array, g: Array, window: Window) -> tuple[Array,
         to_x = _transform_output(g @ weights, x.shape[1:3], tile)
         return to_x.astype(x.dtype), _transform_blocks(x, tile) @ g
 
-    to_x, to_weights = over_slices(of_slice, _examples_per_slice(x, kernel, tile), x, g)
+    to_x, to_weights = over_slices(of_slice, _examples_per_slice(source.x, kernel, tile), source, g)
     flipped = _on_both_axes(_matrices(tile)[1][:, ::-1])
     return to_x, _product(flipped.T, to_weights).reshape(kernel.shape)
 
