@@ -16,6 +16,8 @@ from ccvjax.ops.normalize.channels import Rescaling, channel_moments
 
 __all__ = ["BatchNorm"]
 
+SMALL_KERNEL = 2**15
+
 
 class BatchNorm(Spatial):
     """`scale · (x − mean) / √(var + epsilon) + bias` for each channel.
@@ -67,7 +69,8 @@ def _folded(rescaling: Rescaling) -> Array:
     """The rescaling, as part of the weights that produced its input if there are such."""
     x, mean, gain, bias = rescaling
     producer = context.origin_of(x, Convolution) or context.origin_of(x, Projection)
-    if producer is None:
+    # The weights are rescaled on every call, so large ones are worth it only for a larger result.
+    if producer is None or producer.kernel.size > max(x.size // 4, SMALL_KERNEL):
         return rescale(rescaling)
     context.note_fusion("folds into the weights of the layer before it")
     kernel = producer.kernel * gain

@@ -54,12 +54,20 @@ def before_rectifier(x: Array) -> tuple[Array, Callable[[Array], Array]]:
 
 def convolve(x: Array, kernel: Array, bias: Array | None, options: dict[str, Any]) -> Array:
     """`conv(x, kernel, **options) + bias` in the type of `x`."""
-    unrectified, _ = before_rectifier(x)
-    source = None
-    if (rescaling := context.origin_of(unrectified, Rescaling)) and context.platform() == "cpu":
-        context.note_fusion("reads its input through the batch norm before it")
-        floor = jnp.array(-jnp.inf if unrectified is x else 0.0)
-        source = Source(rescaling.x, (*rescaling[1:], floor))
-    product = conv_from(source, x, kernel.astype(x.dtype), **options)
+    product = conv_from(_source_of(x), x, kernel.astype(x.dtype), **options)
     y = product if bias is None else product + bias.astype(x.dtype)
     return context.note_origin(y, Convolution(x, kernel, bias, options, product))
+
+
+def _source_of(x: Array) -> Source | None:
+    """What a batch norm or a bias, and perhaps a ReLU after it, made `x` from."""
+    unrectified, _ = before_rectifier(x)
+    rescaling = context.origin_of(unrectified, Rescaling)
+    if (before := context.origin_of(unrectified, Convolution)) and before.bias is not None:
+        zeros = jnp.zeros(before.bias.shape)
+        rescaling = Rescaling(before.product, zeros, zeros + 1, before.bias)
+    if rescaling is None or context.platform() != "cpu":
+        return None
+    context.note_fusion("rescales and rectifies its input as it reads it")
+    floor = jnp.array(-jnp.inf if unrectified is x else 0.0)
+    return Source(rescaling.x, (*rescaling[1:], floor))

@@ -37,7 +37,7 @@ class Phases(NamedTuple):
 
     def taps(self, y: Array) -> list[Array]:
         """The outputs that may read each block, shaped to broadcast against a `split` input."""
-        taps = self.window.taps(pad_spatial(y, self.window.padding))
+        taps = self.window.taps(y)
         return [tap.reshape(len(y), *_spaced(tap.shape[1:-1]), y.shape[-1]) for tap in taps]
 
     def spread(self, values: Array) -> Array:

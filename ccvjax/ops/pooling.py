@@ -2,9 +2,9 @@
 
 import dataclasses
 import functools
-import itertools
 import math
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,6 @@ from jaxtyping import Array, ArrayLike, Float
 
 from ccvjax.ops.arrays import as_float, widen
 from ccvjax.ops.convolution import depthwise
-from ccvjax.ops.convolution.depthwise import MOST_TAPS
 from ccvjax.ops.derivatives import with_gradient
 from ccvjax.ops.dispatch import Lowering, dispatch
 from ccvjax.ops.phases import phases_of
@@ -33,6 +32,8 @@ __all__ = ["avg_pool", "max_pool"]
 
 # A window of up to this many elements is fastest as one loop over its shifted slices.
 FEW_TAPS = 16
+# The maxima of a window are recorded as the bits of one integer.
+MOST_TAPS = 32
 
 
 def max_pool(
@@ -52,12 +53,11 @@ def max_pool(
     sliding = pool_window(spatial_shape(x), window, strides, padding)
     taps = max(math.prod(stage.size) for stage in _stages(sliding))
     lowerings = [
-        _reshaping(_maximum, sliding),
         Lowering(
             "xla",
             "shifted slices",
             functools.partial(_sliced_max, window=sliding),
-            cannot=f"the window has over {MOST_TAPS} taps" if taps > MOST_TAPS else None,
+            cannot=f"the window is over {MOST_TAPS} long" if taps > MOST_TAPS else None,
         ),
         Lowering("reference", "gather", functools.partial(_plain_max, window=sliding)),
     ]
@@ -87,7 +87,7 @@ def avg_pool(
         return lambda x: (sums(widen(x)) / counts).astype(x.dtype)
 
     lowerings = [
-        _reshaping(jnp.sum, sliding),
+        _sum_of_blocks(sliding),
         dataclasses.replace(sliced, run=lambda x: sliced.run(x, ones.astype(x.dtype))),
         Lowering("reference", "XLA window sum", functools.partial(_plain_sum, window=sliding)),
     ]
@@ -118,14 +118,11 @@ def _real_elements(window: Window, spatial: Sequence[int]) -> np.ndarray:
     return functools.reduce(np.multiply.outer, [count[0] for count in counts])[..., None]
 
 
-def _maximum(x: Array, axes: tuple[int, ...]) -> Array:
-    # On the CPU, XLA's reduction of a large array passes over NaN.
-    return x.max(axes) + jnp.where(jnp.isnan(x).any(axes), jnp.nan, 0).astype(x.dtype)
-
-
 def _plain_max(x: Array, window: Window) -> Array:
-    patches = window.patches(pad_spatial(x, window.padding, -np.inf))
-    return _maximum(patches, tuple(range(x.ndim - 1, patches.ndim - 1)))
+    patches = window.patches(x, -np.inf)
+    axes = tuple(range(x.ndim - 1, patches.ndim - 1))
+    # On the CPU, XLA's reduction of a large array passes over NaN.
+    return patches.max(axes) + jnp.where(jnp.isnan(patches).any(axes), jnp.nan, 0).astype(x.dtype)
 
 
 def _plain_sum(x: Array, window: Window) -> Array:
@@ -135,12 +132,12 @@ def _plain_sum(x: Array, window: Window) -> Array:
     )
 
 
-def _reshaping(reduce: Callable[..., Array], window: Window) -> Lowering:
+def _sum_of_blocks(window: Window) -> Lowering:
     def run(x: Array) -> Array:
         axes = list(zip(x.shape[1:-1], window.size, strict=True))
         x = pad_spatial(x, [(0, -(n % k)) for n, k in axes])
         blocks = x.reshape(len(x), *(size for n, k in axes for size in (n // k, k)), x.shape[-1])
-        return reduce(blocks, tuple(range(2, blocks.ndim - 1, 2)))
+        return blocks.sum(tuple(range(2, blocks.ndim - 1, 2)))
 
     tiles = window.size == window.strides and not np.any(window.padding)
     return Lowering(
@@ -168,31 +165,44 @@ def _stages(window: Window) -> list[Window]:
 def _sliced_max(x: Array, window: Window) -> Array:
     stages = _stages(window)
 
-    def taps(x: Array, stage: Window, padding: float = -np.inf) -> list[Array]:
-        return stage.taps(pad_spatial(x, stage.padding, padding))
-
     def forward(x: Array) -> tuple[Array, list[Array]]:
-        maxima = []
+        winners = []
         for stage in stages:
-            maxima.append(x := functools.reduce(jnp.maximum, taps(x, stage)))
-        return x, maxima
+            taps = stage.taps(x, -np.inf)
+            winners.append(_winners(taps))
+            x = functools.reduce(jnp.maximum, taps)
+        return x, winners
 
-    def backward(args: tuple[Array], maxima: list[Array], g: Array) -> tuple[Array]:
-        steps = list(zip(stages, [*args, *maxima], maxima, strict=False))
-        g, ties = widen(g), None
-        for stage, x, y in steps:
-            counts = itertools.repeat(g.dtype.type(1)) if ties is None else taps(ties, stage, 0)
-            ties = sum(
-                jnp.where(tap == y, n, 0) for tap, n in zip(taps(x, stage), counts, strict=False)
-            )
+    def backward(args: tuple[Array], winners: list[Array], g: Array) -> tuple[Array]:
+        g = widen(g)
+        ties = lax.population_count(winners[0]).astype(g.dtype)
+        for stage, bits in zip(stages[1:], winners[1:], strict=True):
+            ties = _total(jnp.where(bits >> i & 1, n, 0) for i, n in enumerate(stage.taps(ties)))
         g /= ties
-        for stage, x, y in reversed(steps):
+        for stage, bits, x in reversed(list(zip(stages, winners, [*args, *winners], strict=False))):
             phases = phases_of(stage, x.shape[1:-1])
-            blocks, reads = phases.split(x), phases.spread(phases.positions[..., None] >= 0)
-            terms = zip(reads, phases.taps(y), phases.taps(g), strict=True)
-            g = phases.join(
-                sum(jnp.where(read & (blocks == top), share, 0) for read, top, share in terms)
-            )
+            flags = np.where(phases.positions < 0, 0, 1 << phases.positions.clip(0))
+            flags = phases.spread(flags[..., None].astype(bits.dtype))
+            terms = zip(flags, phases.taps(bits), phases.taps(g), strict=True)
+            g = phases.join(_total(jnp.where(won & flag, share, 0) for flag, won, share in terms))
         return (g,)
 
     return with_gradient(functools.partial(_plain_max, window=window), forward, backward)(x)
+
+
+def _winners(taps: list[Array]) -> Array:
+    """Bit `i` tells whether tap `i` is a maximum.
+
+    Comparing with the result instead would lose gradients: XLA may compute the input once for
+    each loop that reads it, and round it differently in each.
+    """
+    flag = np.min_scalar_type(1 << len(taps) - 1).type
+    best, bits = taps[0], jnp.asarray(flag(1))
+    for i, tap in enumerate(taps[1:], 1):
+        bits = jnp.where(tap > best, 0, bits) | jnp.where(tap >= best, flag(1 << i), flag(0))
+        best = jnp.where(tap > best, tap, best)
+    return jnp.broadcast_to(bits, best.shape)
+
+
+def _total(terms: Iterable[Array]) -> Array:
+    return functools.reduce(operator.add, terms)

@@ -3,7 +3,7 @@
 import itertools
 import math
 import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -34,23 +34,30 @@ class Window(NamedTuple):
         axes = zip(spatial, self.padding, self.extent, self.strides, strict=True)
         return tuple((n + sum(pad) - extent) // stride + 1 for n, pad, extent, stride in axes)
 
-    def offsets(self) -> Iterator[tuple[int, ...]]:
-        """The positions within the window, in a kernel's order."""
-        return itertools.product(*map(range, self.size))
-
-    def taps(self, padded: Array) -> list[Array]:
-        """For each position within the window, the elements of `padded` that it passes over."""
-        batch, *spatial, channels = padded.shape
+    def taps(self, x: Array, fill: float = 0) -> list[Array]:
+        """For each position within the window, the elements that it passes over."""
+        if min(self.strides) == 1 and np.any(self.padding):
+            # XLA stores a padded array that several slices share, which pays if they overlap much.
+            padded = pad_spatial(x, self.padding, fill)
+            return self._replace(padding=((0, 0),) * len(self.size)).taps(padded)
+        outputs = self.output_shape(x.shape[1:-1])
+        axes = list(zip(x.shape[1:-1], outputs, *self[1:], strict=True))
         taps = []
-        for offset in self.offsets():
-            start = [i * d for i, d in zip(offset, self.dilation, strict=True)]
-            stop = [i + n - e + 1 for i, n, e in zip(start, spatial, self.extent, strict=True)]
-            strides = (1, *self.strides, 1)
-            taps.append(lax.slice(padded, (0, *start, 0), (batch, *stop, channels), strides))
+        for offset in itertools.product(*map(range, self.size)):
+            kept, missing = [], []
+            for i, (n, m, stride, (before, _), dilation) in zip(offset, axes, strict=True):
+                at = np.arange(m) * stride + i * dilation - before
+                real = at[(at >= 0) & (at < n)]
+                kept.append((real[0], real[-1] + 1) if real.size else (0, 0))
+                missing.append((int((at < 0).sum()), int((at >= n).sum())))
+            start, stop = zip((0, len(x)), *kept, (0, x.shape[-1]), strict=True)
+            tap = lax.slice(x, start, stop, (1, *self.strides, 1))
+            taps.append(pad_spatial(tap, missing, fill))
         return taps
 
-    def patches(self, padded: Array) -> Array:
-        """Every window of `padded`, as `[batch, *output, *size, channels]`."""
+    def patches(self, x: Array, fill: float = 0) -> Array:
+        """Every window of `x`, as `[batch, *output, *size, channels]`."""
+        padded = pad_spatial(x, self.padding, fill)
         batch, *spatial, channels = padded.shape
         rank, pixels = len(spatial), math.prod(spatial)
         row = jnp.arange(batch).reshape(-1, *[1] * 2 * rank) * pixels

@@ -79,8 +79,8 @@ def test_a_pointwise_convolution_equals_a_loop(strides, padding):
     ("shape", "padding", "tile"),
     [
         ((5, 15, 12, 64), ((1, 1), (1, 1)), 4),
-        ((2, 14, 22, 96), ((0, 0), (2, 1)), 4),
-        ((90, 2, 2, 192), ((1, 1), (1, 1)), 2),
+        ((4, 14, 22, 96), ((0, 0), (2, 1)), 4),
+        ((250, 2, 2, 192), ((1, 1), (1, 1)), 2),
     ],
 )
 def test_winograd_equals_a_loop(shape, padding, tile):
@@ -94,10 +94,10 @@ def test_winograd_equals_a_loop(shape, padding, tile):
         assert_close(actual / expected.std(), expected / expected.std(), 3e-5)
 
 
-@pytest.mark.parametrize(("module", "channels"), [(winograd, 64), (direct, 8)])
+@pytest.mark.parametrize(("module", "channels"), [(winograd, 48), (direct, 8)])
 def test_slices_that_do_not_divide_the_batch_count_each_example_once(module, channels, monkeypatch):
     monkeypatch.setattr(module, "SLICE", 20000)
-    x, kernel = normal(0, 11, 12, 11, channels), weights(3, 3, channels, channels)
+    x, kernel = normal(0, 23, 12, 11, channels), weights(3, 3, channels, channels)
     step = jax.grad(lambda k: ops.conv(x, k, padding=1).sum())
     assert "stablehlo.while" in jax.jit(step).lower(kernel).as_text()
     assert_equals_loop(x, kernel, tolerance=3e-4, **SAME)

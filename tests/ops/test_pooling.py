@@ -45,7 +45,7 @@ def test_tied_maxima_share_the_gradient():
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("window", [2, 32])
+@pytest.mark.parametrize("window", [2, 16, 64])
 @pytest.mark.parametrize("kind", POOLS)
 def test_nan_reaches_its_own_window_only(kind, window, backend):
     x = np.ones((4, 64, 64, 8), np.float32)
@@ -88,3 +88,12 @@ def test_every_transformation_works(kind):
 def test_bad_arguments_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         ops.max_pool(np.zeros((1, 4, 4, 1)), **options)
+
+
+@pytest.mark.parametrize("window", [2, 3, 6, 36])
+def test_no_gradient_is_lost_when_xla_recomputes_the_input(window):
+    def pooled(shift, x, gain):
+        return ops.max_pool(jnp.maximum(x * gain + shift, -9), window, strides=2, padding=1).mean()
+
+    gradient = jax.jit(jax.grad(pooled))(0.3, normal(0, 2, 36, 36, 8), normal(1, 8))
+    assert_close(gradient, np.float32(1))

@@ -74,9 +74,10 @@ def reference(window: Window) -> Callable[..., Array]:
 
 
 def unfused(fn: Callable[..., Array]) -> Callable[..., Array]:
-    """`fn`, kept apart from the loops that make its arguments.
+    """`fn`, which XLA will not fuse with the code around it.
 
-    A loop that ends in a reshape of its last axis is not vectorised.
+    A loop that ends in a reshape of its last axis is not vectorised, and a product that is taken
+    into a later sum runs several times slower.
     """
     return lambda *args: set_xla_metadata(jax.jit(fn)(*args), inlineable="false")
 

@@ -14,7 +14,7 @@ from ccvjax.ops.arrays import widen
 from ccvjax.ops.convolution.common import Source, tuned
 from ccvjax.ops.dispatch import Lowering, unless_cpu
 from ccvjax.ops.phases import phases_of
-from ccvjax.ops.windows import Window, pad_spatial
+from ccvjax.ops.windows import Window
 
 # Every tap is a term of the compiled loop.
 MOST_TAPS = 256
@@ -43,7 +43,7 @@ def lowering(x: Array, kernel: Array, window: Window) -> Lowering:
 
 def _forward(source: Source, kernel: Array, window: Window) -> Array:
     weights = widen(kernel).reshape(-1, kernel.shape[-1])
-    return _weighted_sum(window.taps(pad_spatial(widen(source.read()), window.padding)), weights)
+    return _weighted_sum(window.taps(widen(source.read())), weights)
 
 
 def _backward(source: Source, kernel: Array, g: Array, window: Window) -> tuple[Array, Array]:

@@ -1,5 +1,6 @@
 """Any ungrouped convolution as matrix products, in the forms that XLA runs well on the CPU."""
 
+import functools
 import math
 
 import jax
@@ -27,17 +28,17 @@ def lowering(x: Array, kernel: Array, window: Window) -> Lowering:
 def _forward(source: Source, kernel: Array, window: Window) -> Array:
     x, (inputs, features) = source.read(), kernel.shape[-2:]
     if math.prod(window.size) == 1:
-        (pixels,) = window.taps(pad_spatial(x, window.padding))
-        y = pixels.reshape(-1, inputs) @ kernel.reshape(inputs, features)
+        (pixels,) = window.taps(x)
+        y = unfused(jnp.matmul)(pixels.reshape(-1, inputs), kernel.reshape(inputs, features))
         return y.reshape(*pixels.shape[:-1], features)
     if not _is_narrow(x, window):
-        return plain(x, kernel, window)
+        return unfused(functools.partial(plain, window=window))(x, kernel)
     # A row of the window is one run of memory, so it can count as a longer row of one channel.
     x = pad_spatial(x, window.padding)
     kernel = kernel.reshape(*window.size[:-1], -1, 1, features)
     strides = (*window.strides[:-1], window.strides[-1] * inputs)
     rows = Window(kernel.shape[:-2], strides, ((0, 0),) * len(strides), window.dilation)
-    return plain(x.reshape(*x.shape[:-2], -1, 1), kernel, rows)
+    return unfused(functools.partial(plain, window=rows))(x.reshape(*x.shape[:-2], -1, 1), kernel)
 
 
 def _is_narrow(x: Array, window: Window) -> bool:
@@ -47,7 +48,7 @@ def _is_narrow(x: Array, window: Window) -> bool:
 def _backward(source: Source, kernel: Array, g: Array, window: Window) -> tuple[Array, Array]:
     x = source.read()
     if math.prod(window.size) == 1:
-        pixels, scatter = jax.vjp(lambda x: window.taps(pad_spatial(x, window.padding))[0], x)
+        pixels, scatter = jax.vjp(lambda x: window.taps(x)[0], x)
         (to_x,) = scatter(_forward(Source(g), kernel.mT, unit_window(len(window.size))))
         return to_x, _summed_outer_products(pixels, g, x.ndim - 1).reshape(kernel.shape)
     (to_x,) = jax.linear_transpose(lambda x: plain(x, kernel, window), x)(g)
@@ -60,7 +61,7 @@ def _kernel_gradient(source: Source, g: Array, window: Window) -> Array:
     product = unfused(lambda patches, g: _summed_outer_products(g, patches, g.ndim - 1))
 
     def of_slice(x: Array, g: Array) -> tuple[None, Array]:
-        return None, product(window.patches(pad_spatial(x, window.padding)), g)
+        return None, product(window.patches(x), g)
 
     # Each slice also adds to the whole kernel, so it needs enough pixels to pay for that.
     pixels = max(SLICE // (math.prod(window.size) * source.x.shape[-1]), 4 * g.shape[-1])
@@ -77,7 +78,7 @@ def _narrow_kernel_gradient(x: Array, g: Array, window: Window) -> Array:
         over = unit_window(2)._replace(size=g.shape[:2], dilation=(1, window.strides[-1] * depth))
         return plain(patches.reshape(1, len(g), -1, 1), g, over)
 
-    sums = unfused(slide)(columns.patches(pad_spatial(x, window.padding)), g)
+    sums = unfused(slide)(columns.patches(x), g)
     sums = sums[0, 0, : window.size[-1] * depth]
     return sums.reshape(window.size[-1], -1, x.shape[-1], g.shape[-1]).swapaxes(0, 1)
 

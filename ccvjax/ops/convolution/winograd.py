@@ -23,8 +23,9 @@ from ccvjax.ops.windows import Pairs, Window, pad_spatial
 POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 # The transformed elements that are held at one time, on the wider side of the product.
 SLICE = 2**19
-# What transforming an element of an image or a kernel costs, in multiplications of a product.
-IMAGE_COST, KERNEL_COST = 40, 60
+# In multiplications of a direct convolution: the cost of one here, where the products are smaller,
+# and of transforming an element of an image and of a kernel.
+PRODUCT_COST, IMAGE_COST, KERNEL_COST = 1.25, 35, 80
 
 
 def lowering(x: Array, kernel: Array, window: Window) -> Lowering:
@@ -40,7 +41,7 @@ def lowering(x: Array, kernel: Array, window: Window) -> Lowering:
 
 def _cost(x: Array, kernel: Array, tile: int) -> float:
     inputs, features = kernel.shape[-2:]
-    per_tile = inputs * features + IMAGE_COST * (inputs + features)
+    per_tile = PRODUCT_COST * inputs * features + IMAGE_COST * (inputs + features)
     return (tile + 2) ** 2 * (len(x) * _tiles(x, tile) * per_tile + KERNEL_COST * inputs * features)
 
 
