@@ -12,7 +12,7 @@ __all__ = ["index_select", "scatter_add"]
 
 def take_rows(table: Shaped[Array, "rows *row"], indices: Any, what: str = "index") -> Array:
     """`table[indices]`. A traced index out of range gives NaN, or the lowest integer."""
-    indices, valid = checked_indices(indices, len(table), what)
+    indices, valid = checked_indices(indices, table.shape[0], what)
     # The gradient of a repeated row is a sum, so it is taken in float32.
     rows = _summable(table).at[jnp.where(valid, indices, -1)]
     options = {"fill_value": _poison(table), "wrap_negative_indices": False}
@@ -29,7 +29,7 @@ def index_select(
     outside `[0, rows)` is an error, or gives a row of NaN if it is traced.
     """
     table = as_array(table)
-    if table.ndim == 0 or len(table) == 0:
+    if table.ndim == 0 or table.shape[0] == 0:
         raise ValueError(f"index_select needs a table with rows, got {describe(table)}.")
     if not is_float(indices if hasattr(indices, "dtype") else as_array(indices)):
         return take_rows(table, indices)
@@ -37,7 +37,9 @@ def index_select(
     # NaN becomes −1, and a huge value stays out of range as an integer.
     below = jnp.floor(jnp.nan_to_num(at, nan=-1).clip(-(2**30), 2**30)).astype(jnp.int32)
     share = (at - below).reshape(at.shape + (1,) * (table.ndim - 1))
-    lower, upper = (take_rows(table, j) for j in (below, jnp.minimum(below + 1, len(table) - 1)))
+    lower, upper = (
+        take_rows(table, j) for j in (below, jnp.minimum(below + 1, table.shape[0] - 1))
+    )
     return (lower * (1 - share) + upper * share).astype(table.dtype)
 
 

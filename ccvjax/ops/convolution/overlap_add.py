@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from ccvjax.ops.products import summed_outer_products, wide_matmul
 from ccvjax.ops.sharding import varying_like
 from ccvjax.ops.windows import Window, pad_spatial
 
@@ -24,7 +25,7 @@ def forward(x: Array, kernel: Array, window: Window) -> Array:
 
     def add_tile(y: Array, tile: tuple[Array, Array]) -> tuple[Array, None]:
         pixels, corners = tile
-        patches = _product(pixels, matrix).reshape(-1, *patch)
+        patches = wide_matmul(pixels, matrix).reshape(-1, *patch)
         return lax.scatter_add(y, corners, patches, numbers, mode="promise_in_bounds"), None
 
     axes = zip(x.shape[1:-1], window.strides, window.size, strict=True)
@@ -47,9 +48,8 @@ def backward(x: Array, kernel: Array, g: Array, window: Window) -> tuple[Array, 
             lambda: lax.gather(g, corners, numbers, patch, mode="promise_in_bounds"),
             lambda: varying_like(jnp.zeros((len(pixels), *patch), g.dtype), g),
         ).reshape(len(pixels), -1)
-        # A product with a transposed left side is slower than a transpose and a product.
-        total += _product(lax.optimization_barrier(pixels.T), patches)
-        return total, _product(patches, matrix.T).astype(x.dtype)
+        total += summed_outer_products(pixels, patches)
+        return total, wide_matmul(patches, matrix.T).astype(x.dtype)
 
     to_kernel, to_x = lax.scan(of_tile, _zeros(x, *matrix.shape), _tiles(x, kernel, window))
     return (
@@ -86,10 +86,6 @@ def _tiles(
 
     corners = jnp.stack(jnp.indices(grid, jnp.int32), axis=-1) * np.int32([1, *window.strides])
     return tiled(x), tiled(corners)
-
-
-def _product(a: Array, b: Array) -> Array:
-    return jnp.matmul(a, b, preferred_element_type=jnp.promote_types(a.dtype, jnp.float32))
 
 
 def _zeros(like: Array, *shape: int) -> Array:

@@ -15,6 +15,7 @@ from jax import lax
 from jaxtyping import Array
 
 from ccvjax.ops.derivatives import Args, with_gradient
+from ccvjax.ops.products import summed_outer_products, wide_matmul
 from ccvjax.ops.recurrence.reference import by_step
 from ccvjax.ops.sharding import varying_like
 
@@ -33,8 +34,8 @@ def in_place(reverse: bool) -> Callable[..., Any]:
 
 def _forward(*args: Any, reverse: bool) -> tuple[Any, Any]:
     x, real, h, c, input_kernel, hidden_kernel, bias, projection = args
-    product = functools.partial(_product, x.dtype, c.dtype)
     steps, hidden = x.shape[1], c.shape[1]
+    hidden_kernel = hidden_kernel.astype(x.dtype)
     # σ(z) is tanh(z / 2) / 2 + 1 / 2, so one pass serves all four gates.
     half = np.repeat(np.float32([0.5, 0.5, 1, 0.5]), hidden)
     # These gates keep `c`, and have no gradient.
@@ -43,16 +44,23 @@ def _forward(*args: Any, reverse: bool) -> tuple[Any, Any]:
     def step(count: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
         gates, cells, y, h, c = carry
         t = steps - 1 - count if reverse else count
-        active = jnp.tanh((_read(gates, t) + product(h, hidden_kernel) + bias) * half)
+        active = jnp.tanh(
+            (_read(gates, t) + wide_matmul(h.astype(x.dtype), hidden_kernel) + bias) * half
+        )
         gates = _write(gates, _where_real(real, t, active * half + (1 - half), idle), t)
         i, f, g, o = jnp.split(_read(gates, t), 4, axis=1)
         cells = _write(cells, c, t)
         c = f * c + i * g
         output = o * jnp.tanh(c)
-        h = _where_real(real, t, output if projection is None else product(output, projection), h)
+        h = _where_real(
+            real,
+            t,
+            output if projection is None else wide_matmul(output.astype(x.dtype), projection),
+            h,
+        )
         return gates, cells, _write(y, h.astype(x.dtype), t), h, c
 
-    gates = product(x.swapaxes(0, 1), input_kernel)
+    gates = wide_matmul(x.swapaxes(0, 1), input_kernel)
     buffers = gates, jnp.zeros((steps, *c.shape), c.dtype), jnp.zeros((steps, *h.shape), x.dtype)
     gates, cells, y, h, c = lax.fori_loop(0, steps, step, varying_like((*buffers, h, c), args))
     return (y.swapaxes(0, 1), h, c), (gates, cells, y)
@@ -61,9 +69,8 @@ def _forward(*args: Any, reverse: bool) -> tuple[Any, Any]:
 def _backward(args: Args, residuals: Any, cotangent: Any, *, reverse: bool) -> Args:
     x, real, first_h, first_c, input_kernel, hidden_kernel, _, projection = args
     gates, cells, y = residuals
-    product = functools.partial(_product, x.dtype, first_c.dtype)
     steps, dy = x.shape[1], cotangent[0].swapaxes(0, 1).astype(first_c.dtype)
-    back = hidden_kernel.T
+    back = hidden_kernel.T.astype(x.dtype)
 
     def time(count: Array | int) -> Array:
         return jnp.clip(count if reverse else steps - 1 - count, 0, steps - 1)
@@ -76,7 +83,7 @@ def _backward(args: Args, residuals: Any, cotangent: Any, *, reverse: bool) -> A
         squashed = jnp.tanh(f * earlier + i * g)
         dh = d_output = dh + _read(dy, t)
         if projection is not None:
-            dy, d_output = _write(dy, dh, t), product(dh, projection.T)
+            dy, d_output = _write(dy, dh, t), wide_matmul(dh.astype(x.dtype), projection.T)
         dc = dc + d_output * o * (1 - squashed * squashed)
         d_gates = [
             dc * g * i * (1 - i),
@@ -86,37 +93,28 @@ def _backward(args: Args, residuals: Any, cotangent: Any, *, reverse: bool) -> A
         ]
         d_gates = jnp.concatenate(d_gates, axis=1)
         gates = _write(gates, d_gates, t)
-        dh = _where_real(real, t, product(d_gates, back), dh)
+        dh = _where_real(real, t, wide_matmul(d_gates.astype(x.dtype), back), dh)
         # Reading ahead, after the write, is what lets XLA update the buffer without a copy.
         return gates, dy, _read(gates, time(count + 1)), dh, dc * f
-
-    def kernel_gradient(inputs: Array, d_outputs: Array) -> Array:
-        # A product with a transposed left side is slower than a transpose and a product.
-        rows = lax.optimization_barrier(inputs.reshape(-1, inputs.shape[2]).T)
-        return product(rows, d_outputs.reshape(-1, d_outputs.shape[2]))
 
     first = varying_like((gates, dy, _read(gates, time(0)), *cotangent[1:]), args, cotangent)
     d_gates, dy, _, dh, dc = lax.fori_loop(0, steps, step, first)
     d_projection = None
     if projection is not None:
         i, f, g, o = jnp.split(gates, 4, axis=2)
-        d_projection = kernel_gradient(o * jnp.tanh(f * cells + i * g), dy)
+        d_projection = summed_outer_products((o * jnp.tanh(f * cells + i * g)).astype(x.dtype), dy)
     start = first_h[None].astype(y.dtype)
     earlier_h = jnp.concatenate([y[1:], start] if reverse else [start, y[:-1]])
     return (
-        product(d_gates, input_kernel.T).swapaxes(0, 1),
+        wide_matmul(d_gates.astype(x.dtype), input_kernel.T).swapaxes(0, 1),
         None,
         dh,
         dc,
-        kernel_gradient(x.swapaxes(0, 1), d_gates),
-        kernel_gradient(earlier_h, d_gates),
+        summed_outer_products(x.swapaxes(0, 1), d_gates),
+        summed_outer_products(earlier_h, d_gates),
         d_gates.sum((0, 1)),
         d_projection,
     )
-
-
-def _product(narrow: Any, wide: Any, a: Array, b: Array) -> Array:
-    return jnp.matmul(a.astype(narrow), b.astype(narrow), preferred_element_type=wide)
 
 
 def _where_real(real: Array | None, t: Array, value: Array, otherwise: Any) -> Array:

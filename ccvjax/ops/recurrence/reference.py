@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from ccvjax.ops.products import wide_matmul
 from ccvjax.ops.sharding import varying_like
 
 
@@ -25,21 +26,20 @@ def by_step(
     Products take their operands in the type of `x`, and the rest is in the type of `c`.
     """
 
-    def product(a: Array, kernel: Array) -> Array:
-        return jnp.matmul(a.astype(x.dtype), kernel.astype(x.dtype), preferred_element_type=c.dtype)
-
     def step(state: tuple[Array, Array], inputs: tuple[Array, Array | None]) -> tuple:
         (h, c), (from_input, real) = state, inputs
-        i, f, g, o = jnp.split(from_input + product(h, hidden_kernel), 4, axis=-1)
+        i, f, g, o = jnp.split(
+            from_input + wide_matmul(h.astype(x.dtype), hidden_kernel), 4, axis=-1
+        )
         c = jax.nn.sigmoid(f) * c + jax.nn.sigmoid(i) * jnp.tanh(g)
         h = jax.nn.sigmoid(o) * jnp.tanh(c)
         if projection is not None:
-            h = product(h, projection)
+            h = wide_matmul(h.astype(x.dtype), projection)
         if real is not None:
             h, c = jnp.where(real[:, None], h, state[0]), jnp.where(real[:, None], c, state[1])
         return (h, c), h.astype(x.dtype)
 
-    steps = product(x.swapaxes(0, 1), input_kernel) + bias, None if real is None else real.T
+    steps = wide_matmul(x.swapaxes(0, 1), input_kernel) + bias, None if real is None else real.T
     first = varying_like((h, c), h, c, steps, hidden_kernel, projection)
     (h, c), y = lax.scan(step, first, steps, reverse=reverse)
     return y.swapaxes(0, 1), h, c
