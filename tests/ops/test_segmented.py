@@ -295,6 +295,14 @@ def test_a_kernel_names_the_types_that_it_needs(backend, dtype):
         backend.bind(ops.segmented_matmul)(x, kernels, [4])
 
 
+def test_64_bit_mode():
+    x, kernels = np.full((2, 1), 1 + 2.0**-40), np.ones((1, 1, 1))
+    with jax.enable_x64():
+        assert jax.jit(ops.segmented_matmul)(x, kernels, np.int64([2])).tolist() == x.tolist()
+        with pytest.raises(ValueError, match="32-bit indices"):
+            TPU.bind(ops.segmented_matmul)(np.float32(x), np.float32(kernels), [2])
+
+
 @pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
 def test_no_kernel_is_chosen_unasked(platform):
     x, kernels = jnp.ones((4, 3), jnp.bfloat16), jnp.ones((1, 3, 5), jnp.bfloat16)

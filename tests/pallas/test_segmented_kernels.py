@@ -53,6 +53,17 @@ def test_lowering(platform, sizes):
 
 
 @kernel_test()
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_lowering_inside_shard_map(platform):
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("data",))
+    matmul = jax.shard_map(
+        ops.segmented_matmul, mesh=mesh, in_specs=(P("data"), P(), P()), out_specs=P("data")
+    )
+    x, kernels, *_, counts = shapes(32, 128, 128, 2, jnp.bfloat16)
+    assert_lowers(jax.grad(lambda *args: matmul(*args).sum(), (0, 1)), platform, x, kernels, counts)
+
+
+@kernel_test()
 @pytest.mark.parametrize(
     "sizes", [(8192, 4096, 14336, 8, jnp.bfloat16), (1001, 2880, 704, 128, jnp.float16)]
 )

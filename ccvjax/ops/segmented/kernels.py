@@ -26,10 +26,13 @@ def obstacle(platform: str, x: Array, kernels: Array) -> str | None:
         return f"it needs {' or '.join(_TYPES[platform])}, got {x.dtype}"
     if not (x.size and kernels.size):
         return "an operand is empty"
+    if jax.enable_x64.value:
+        return "it needs 32-bit indices, and jax_enable_x64 is on"
     # The TPU kernels choose blocks that fit the VMEM budget.
     return gpu_obstacle() if platform == "cuda" else tpu_obstacle()
 
 
+@jax.jit
 def matmul(x: Array, kernels: Array, runs: Runs) -> Array:
     device, interpret = _device()
 
@@ -45,6 +48,7 @@ def matmul(x: Array, kernels: Array, runs: Runs) -> Array:
     return y[: len(x), : kernels.shape[2]]
 
 
+@functools.partial(jax.jit, static_argnames="clamp")
 def swiglu(
     x: Array,
     gate_kernels: Array,

@@ -1,5 +1,7 @@
 """The plain definitions: one masked product of all rows for each expert."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -11,6 +13,7 @@ from ccvjax.tiling import gating
 from ccvjax.tiling.runs import Runs
 
 
+@jax.jit
 def matmul(
     x: Float[Array, "rows inputs"], kernels: Float[Array, "experts inputs features"], runs: Runs
 ) -> Float[Array, "rows features"]:
@@ -27,6 +30,7 @@ def matmul(
     return lax.scan(add_expert, zeros, (jnp.arange(len(kernels)), kernels))[0]
 
 
+@functools.partial(jax.jit, static_argnames="clamp")
 def swiglu(
     x: Float[Array, "rows inputs"],
     gate_kernels: Float[Array, "experts inputs features"],

@@ -66,13 +66,16 @@ class TileLoop(NamedTuple):
     @classmethod
     def fitting(cls, rows: int, kernels: Array, runs: Runs, most: int) -> "TileLoop":
         """Up to `most` evenly spaced sizes, which balance wasted rows against cost per tile."""
+        mean_run = rows / max(len(runs.end) - 1, 1)
         # Each size is one more loop to compile, which only a large product pays back.
         work = rows * math.prod(kernels.shape[1:])
-        count = most if work >= 2**27 else 4 if work >= 2**23 else 2
-        # In rows: copying the kernel on a CPU, and elsewhere launching an iteration.
-        fixed_cost = 45 if context.platform() == "cpu" else 1000
-        mean_run = rows / max(len(runs.end) - 1, 1)
-        step = 4 * math.ceil(math.sqrt(2 * fixed_cost * mean_run / count) / 4)
+        if work < 2**23:
+            count, step = 2, math.ceil(mean_run)
+        else:
+            count = most if work >= 2**27 else 4
+            # In rows: copying the kernel on a CPU, and elsewhere launching an iteration.
+            fixed_cost = 45 if context.platform() == "cpu" else 1000
+            step = 4 * math.ceil(math.sqrt(2 * fixed_cost * mean_run / count) / 4)
         return cls(rows, tuple(sorted({min(step * (i + 1), rows) for i in range(count)} - {0})))
 
     def fold(self, runs: Runs, step: Callable[[Tile, T], T], carry: T) -> T:

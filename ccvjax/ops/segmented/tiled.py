@@ -1,4 +1,7 @@
-"""The XLA lowerings, written as one step for each row tile."""
+"""The XLA lowerings, written as one step for each row tile.
+
+They are jitted so that eager calls, and layers of one shape, trace their loops once.
+"""
 
 import functools
 from typing import Any
@@ -15,6 +18,7 @@ from ccvjax.tiling.runs import NO_GRADIENT, Runs
 Args = tuple[Any, ...]
 
 
+@jax.jit
 def matmul(x: Array, kernels: Array, runs: Runs) -> Array:
     loop = TileLoop.fitting(len(x), kernels, runs, most=12)
 
@@ -37,6 +41,7 @@ def matmul(x: Array, kernels: Array, runs: Runs) -> Array:
     return with_gradient(reference.matmul, forward, backward)(x, kernels, runs)
 
 
+@functools.partial(jax.jit, static_argnames="clamp")
 def swiglu(
     x: Array,
     gate_kernels: Array,

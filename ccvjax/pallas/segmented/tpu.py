@@ -74,8 +74,7 @@ def multiply(
             products = [total[...] for total in sums]
             results = gating.finish(products, None if weights is None else weights[...], clamp)
             for y, result in zip(ys, results[:outputs], strict=True):
-                own = _own(y.shape, begin[tile], end[tile])
-                y[...] = jnp.where(own, result.astype(y.dtype), y[...])
+                y[...] = _select_own(begin[tile], end[tile], result, y[...]).astype(y.dtype)
 
     def by_rows(columns: int, column: Callable[[Array, Array], Any]) -> pl.BlockSpec:
         return pl.BlockSpec(
@@ -93,7 +92,7 @@ def multiply(
         body,
         interpret=interpret,
         name="segmented_multiply",
-        out_shape=[jax.ShapeDtypeStruct((rows, features), x.dtype)] * outputs,
+        out_shape=[_typed_like(x, rows, features)] * outputs,
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=3,
             grid=(features // width, tiles.used, depth // inner),
@@ -129,8 +128,11 @@ def kernel_gradient(
 
     def vmem(down: int, across: int) -> int:
         operands = [((height, down), x.dtype), ((height, across), x.dtype)]
-        sums = [((down, across), jnp.float32)] * 2
-        return vmem_bytes([*operands, ((down, across), x.dtype)], [*operands, *sums])
+        # The masked operands, the sum, and the product that is added to it.
+        values = [(height, down + across), (down, across), (down, across)]
+        return vmem_bytes(
+            [*operands, ((down, across), x.dtype)], [(v, jnp.float32) for v in values]
+        )
 
     def traffic(down: int, across: int) -> int:
         return inputs * (features // across) + features * (inputs // down)
@@ -148,7 +150,8 @@ def kernel_gradient(
         def _() -> None:
             # Both operands, since zero times a NaN in another run's row would be NaN.
             left, right = (
-                jnp.where(_own(ref.shape, begin[visit], end[visit]), ref[...], 0) for ref in (x, g)
+                _select_own(begin[visit], end[visit], ref[...], 0).astype(ref.dtype)
+                for ref in (x, g)
             )
             total[...] += _contract(left, 0, right, 0)
 
@@ -160,7 +163,7 @@ def kernel_gradient(
         body,
         interpret=interpret,
         name="segmented_kernel_gradient",
-        out_shape=jax.ShapeDtypeStruct((experts, inputs, features), x.dtype),
+        out_shape=_typed_like(x, experts, inputs, features),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=3,
             grid=(inputs // down, features // across, last_visits[-1]),
@@ -173,6 +176,10 @@ def kernel_gradient(
         ),
         compiler_params=_parallel_axes(2, interpret),
     )(begin, end, expert, x, g)
+
+
+def _typed_like(x: Array, *shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, x.dtype, manual_axis_type=jax.typeof(x).manual_axis_type)
 
 
 def _parallel_axes(count: int, interpret: bool) -> pltpu.CompilerParams:
@@ -199,10 +206,10 @@ def _best_blocks(
     return min((p for p in pairs if vmem(*p) <= VMEM_BUDGET), key=lambda p: traffic(*p))
 
 
-def _own(shape: tuple[int, ...], begin: Array, end: Array) -> Array:
-    """Which rows of the block that holds `begin` lie from there to `end`."""
-    rows = lax.broadcasted_iota(jnp.int32, shape, 0) + (begin - lax.rem(begin, shape[0]))
-    return (rows >= begin) & (rows < end)
+def _select_own(begin: Array, end: Array, block: Array, others: Any) -> Array:
+    """The rows `begin` to `end` of `block` among `others`, as 32-bit values like the mask."""
+    rows = lax.broadcasted_iota(jnp.int32, block.shape, 0) + (begin - lax.rem(begin, len(block)))
+    return jnp.where((rows >= begin) & (rows < end), block.astype(jnp.float32), others)
 
 
 def _contract(left: Array, left_axis: int, right: Array, right_axis: int) -> Array:
