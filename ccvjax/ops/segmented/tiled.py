@@ -68,11 +68,11 @@ def swiglu(
         def step(tile: Tile, carry: list[Array]) -> list[Array]:
             y, *kept = carry
             rows = _read(tile, x, tokens)
-            products = [tile.times(rows, kernel) for kernel in kernels]
-            result = activate(*products, tile.window(weights))
+            gate, up = (tile.times(rows, kernel) for kernel in kernels)
+            result = activate(gate, up, tile.window(weights))
             if down is not None:
                 result = tile.times(result, down)
-            return [_put(tile, y, result, tokens), *map(tile.write, kept, products)]
+            return [_put(tile, y, result, tokens), *map(tile.write, kept, (gate, up))]
 
         y = wide_zeros(x, hidden_shape if down is None else x.shape)
         y, *products = loop.fold(runs, step, [y, *[wide_zeros(x, hidden_shape)] * (2 * keep)])

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -63,15 +64,15 @@ def multiply(
         ) -> Array:
             steps = jnp.where(expert < 0, 0, steps_per_term)
             window = pl.ds(hopper.group_start(begin), _HEIGHT)
-            columns = pl.ds(pl.multiple_of(column, UNIT), width)
+            columns = _span(column, width)
 
             def fill(x: Ref, kernels: Ref, first: Array, step: Array) -> None:
                 inner = pl.ds(step * UNIT, UNIT)
                 block = (expert, columns, inner) if transposed else (expert, inner, columns)
                 ring.fill(first + step, x.at[window, inner], *(k.at[block] for k in kernels))
 
-            for term in terms:
-                pl.loop(0, steps)(functools.partial(fill, *term, position))
+            for x, kernels in terms:
+                pl.loop(0, steps)(functools.partial(fill, x, kernels, position))
                 position += steps
             return position
 
@@ -86,34 +87,17 @@ def multiply(
         ) -> Array:
             steps = jnp.where(expert < 0, 0, steps_per_term * len(terms))
             top = hopper.group_start(begin) + multiplier * UNIT
-            has_head = (top < begin).astype(jnp.int32)
-            groups = lax.div(jnp.minimum(end - top, UNIT) + ROW_GROUP - 1, ROW_GROUP)
 
             def factors(x: Ref, *kernels: Ref) -> list[tuple[Ref, Ref]]:
                 mine = x.at[pl.ds(multiplier * UNIT, UNIT)]
                 return [(mine, k.transpose((1, 0)) if transposed else k) for k in kernels]
 
-            def store(source: Ref, y: Ref, head: Ref, left: Array) -> None:
-                def copy(group: Array | int, size: int, target: Ref, row: Array) -> None:
-                    place = (
-                        pl.ds(pl.multiple_of(row, ROW_GROUP), size),
-                        pl.ds(pl.multiple_of(left, UNIT), UNIT),
-                    )
-                    part = source.at[pl.ds(group * ROW_GROUP, size)]
-                    plgpu.copy_smem_to_gmem(part, target.at[place], commit_group=False)
-
-                def by_groups() -> None:
-                    pl.when(has_head == 1)(lambda: copy(0, ROW_GROUP, head, tile * ROW_GROUP))
-                    pl.loop(has_head, groups)(lambda i: copy(i, ROW_GROUP, y, top + i * ROW_GROUP))
-
-                whole = groups - has_head == UNIT // ROW_GROUP
-                lax.cond(whole, lambda: copy(0, UNIT, y, top), by_groups)
-
             def multiply_and_store() -> None:
                 scale = None
                 if weights is not None:
-                    mine = weights.at[pl.ds(pl.multiple_of(top, ROW_GROUP), UNIT)]
-                    scale = plgpu.load(mine, layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
+                    mine = weights.at[_span(top, UNIT, ROW_GROUP)]
+                    by_row = plgpu.Layout.WGMMA.reduce(1)
+                    scale = plgpu.load(mine, layout=by_row, optimized=False)  # type: ignore[call-arg]
                     scale = lax.broadcast_in_dim(scale, (UNIT, UNIT), (0,))
                 sums = ring.multiply(position, steps, [width] * len(kernels), factors)
 
@@ -127,8 +111,7 @@ def multiply(
                         plgpu.wait_smem_to_gmem(min(turn, 1), wait_read_only=True)
                         source[...] = results[i].astype(x.dtype)
                         plgpu.commit_smem()
-                        store(source, ys[i], heads[i], column + left)
-                        plgpu.commit_smem_to_gmem_group()
+                        _store(source, ys[i], heads[i], tile, top, begin, end, column + left)
 
                 for left in range(0, width, UNIT):
                     pl.when(column + left < features)(functools.partial(store_chunk, left))
@@ -164,6 +147,30 @@ def multiply(
     group = begin - offset + jnp.arange(ROW_GROUP)
     places = jnp.where((offset > 0) & (group >= begin) & (group < end), group, rows).ravel()
     return [y.at[places].set(head, mode="drop") for y, head in zip(ys, heads, strict=True)]
+
+
+def _store(
+    source: Ref, y: Ref, heads: Ref, tile: Array, top: Array, begin: Array, end: Array, left: Array
+) -> None:
+    """Sends the groups of `source`, whose corner is `(top, left)`, that hold rows of this tile."""
+    has_head = (top < begin).astype(jnp.int32)
+    groups = lax.div(jnp.minimum(end - top, UNIT) + ROW_GROUP - 1, ROW_GROUP)
+
+    def copy(group: Array | int, size: int, target: Ref, row: Array) -> None:
+        part = source.at[pl.ds(group * ROW_GROUP, size)]
+        place = _span(row, size, ROW_GROUP), _span(left, UNIT)
+        plgpu.copy_smem_to_gmem(part, target.at[place], commit_group=False)
+
+    def by_groups() -> None:
+        pl.when(has_head == 1)(lambda: copy(0, ROW_GROUP, heads, tile * ROW_GROUP))
+        pl.loop(has_head, groups)(lambda i: copy(i, ROW_GROUP, y, top + i * ROW_GROUP))
+
+    lax.cond(groups - has_head == UNIT // ROW_GROUP, lambda: copy(0, UNIT, y, top), by_groups)
+    plgpu.commit_smem_to_gmem_group()
+
+
+def _span(start: Array, size: int, alignment: int = UNIT) -> Any:
+    return pl.ds(pl.multiple_of(start, alignment), size)
 
 
 def kernel_gradient(
@@ -205,12 +212,12 @@ def kernel_gradient(
             position: Array, _: Array, first: Array, steps: Array, top: Array, left: Array
         ) -> Array:
             @pl.loop(0, steps)
-            def _(step: Array) -> None:
+            def fill(step: Array) -> None:
                 window = pl.ds(hopper.group_start(begins[first + step]), UNIT)
                 ring.fill(
                     position + step,
-                    g.at[window, pl.ds(pl.multiple_of(left, UNIT), width)],
-                    x.at[window, pl.ds(pl.multiple_of(top, UNIT), _HEIGHT)],
+                    g.at[window, _span(left, width)],
+                    x.at[window, _span(top, _HEIGHT)],
                 )
 
             return position + steps
@@ -253,14 +260,14 @@ def kernel_gradient(
                 return [(x.at[:, pl.ds(multiplier * UNIT, UNIT)].transpose((1, 0)), g)]
 
             (total,) = ring.multiply(position, steps, [width], factors, mask)
-            row = pl.multiple_of(top + multiplier * UNIT, UNIT)
+            row = top + multiplier * UNIT
 
             @pl.when(row < inputs)
             def _() -> None:
                 plgpu.wait_smem_to_gmem(0, wait_read_only=True)
                 staged[multiplier] = total.astype(x.dtype)
                 plgpu.commit_smem()
-                place = expert, pl.ds(row, UNIT), pl.ds(pl.multiple_of(left, UNIT), width)
+                place = expert, _span(row, UNIT), _span(left, width)
                 plgpu.copy_smem_to_gmem(staged.at[multiplier], gradient.at[place])
 
             return position + steps

@@ -170,8 +170,8 @@ def launch(
         ring = Ring(buffers, filled, released, cluster, interpret)
         work = define(
             ring,
-            *input_tree.unflatten(data[: len(arrays)]),
-            *output_tree.unflatten(data[len(arrays) :]),
+            *jax.tree.unflatten(input_tree, data[: len(arrays)]),
+            *jax.tree.unflatten(output_tree, data[len(arrays) :]),
             *own,
         )
         first, role = lax.axis_index("cluster"), lax.axis_index("role")
@@ -224,4 +224,4 @@ def launch(
         kernel_name=name,
         compiler_params=plgpu.CompilerParams(approx_math=True),
     )(*arrays)
-    return output_tree.unflatten(results)
+    return jax.tree.unflatten(output_tree, results)
