@@ -69,7 +69,7 @@ class Upsample(Spatial):
 
     def check(self) -> None:
         scales = np.ravel(self.scale)
-        enlarges = all(isinstance(s, numbers.Real) and 1 <= s < math.inf for s in scales)
+        enlarges = all(isinstance(s, numbers.Real) and 1 <= float(s) < math.inf for s in scales)
         self.require(enlarges and 1 <= len(scales) <= 3, "scale", "1 to 3 numbers of at least 1")
         self.require(self.method in METHODS, "method", '"nearest" or "bilinear"')
 

@@ -68,9 +68,8 @@ def _factored(x: Array, scale: float) -> Array:
         # With rows this short, a batched product is slower than adding them up.
         factor, rest = rest // _LAST_FACTOR, _LAST_FACTOR
         parts = jnp.split(y.reshape(-1, factor, rest), factor, axis=1)
-        y = sum(
-            part * signs[:, None] for part, signs in zip(parts, _matrix(factor, y), strict=True)
-        )
+        terms = map(jnp.multiply, parts, _matrix(factor, y)[:, :, None])
+        y = functools.reduce(jnp.add, terms)
     return matmul(y.reshape(-1, rest), _matrix(rest, y) * scale).reshape(x.shape).astype(x.dtype)
 
 

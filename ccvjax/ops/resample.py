@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -124,10 +124,11 @@ def _along(x: Array, axis: int, taps: Taps) -> Array:
     rows = x.reshape(math.prod(before) * n, math.prod(after))
     starts = n * jnp.arange(math.prod(before))[:, None]
 
-    def add_tap(total: Array, tap: tuple[Array, Array]) -> tuple[Array, None]:
+    def add_tap(total: Array, tap: tuple[Any, Any]) -> tuple[Array, None]:
         sources, weights = tap
-        taken = rows.at[(starts + sources).ravel()]
-        taken = taken.get(mode="promise_in_bounds", wrap_negative_indices=False)
+        taken = rows.at[(starts + sources).ravel()].get(
+            mode="promise_in_bounds", wrap_negative_indices=False
+        )
         return total + taken * jnp.tile(weights, len(starts))[:, None], None
 
     zeros = varying_like(jnp.zeros((len(starts) * len(taps.sources), rows.shape[1]), x.dtype), x)

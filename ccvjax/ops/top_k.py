@@ -81,7 +81,7 @@ def _by_groups(x: Rows, count: int, descending: bool) -> Indices:
     members = best[..., None] * size + jnp.arange(size, dtype=jnp.int32)
     rest = jnp.broadcast_to(jnp.arange(groups * size, n, dtype=jnp.int32), (rows, n % size))
     candidates = jnp.concatenate([members.reshape(rows, count * size), rest], axis=1)
-    method = _fastest(*candidates.shape, count)
+    method = _fastest(rows, candidates.shape[1], count)
     return _take(candidates, method(_take(x, candidates), count, descending))
 
 
@@ -121,5 +121,6 @@ def _flip_negatives(bits: Array) -> Array:
 
 
 def _take(x: Array, indices: Array) -> Array:
-    options = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
-    return jnp.take_along_axis(x, indices, -1, **options)
+    return jnp.take_along_axis(
+        x, indices, -1, mode="promise_in_bounds", wrap_negative_indices=False
+    )

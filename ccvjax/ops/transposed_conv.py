@@ -56,9 +56,9 @@ def conv_transpose(
     check_groups(groups, x.shape[-1], kernel.shape[-1] * groups)
     window = _window(spatial, kernel.shape[:-2], strides, padding, dilation, output_padding)
     dtype = jnp.result_type(x, kernel)
-    reference, forward, backward = (
-        functools.partial(f, window, groups) for f in (_dilated, _forward, _backward)
-    )
+    reference = functools.partial(_dilated, window, groups)
+    forward = functools.partial(_forward, window, groups)
+    backward = functools.partial(_backward, window, groups)
     empty = None if x.size and kernel.size else "the input is empty"
     lowerings = [
         Lowering(
@@ -67,7 +67,7 @@ def conv_transpose(
             with_gradient(
                 reference,
                 lambda x, kernel: (overlap_add.forward(x, kernel, window), None),
-                lambda args, _, g: overlap_add.backward(*args, g, window),
+                lambda args, _, g: overlap_add.backward(args[0], args[1], g, window),
             ),
             cannot=empty
             or (None if groups == 1 == max(window.dilation) else "it has no groups or dilation"),

@@ -75,6 +75,14 @@ def test_a_key_that_repeats_is_solved_accurately():
     assert_close(chunked()(*args), loop(*(x.astype(np.float64) for x in args)), 1e-3)
 
 
+def test_a_nan_decay_is_not_swallowed():
+    args = inputs(70)
+    args[3][0, 40, 1] = np.nan
+    y, state = map(np.isnan, chunked()(*args))
+    assert y[0, 40:, 1].all() and state[0, 1].all()
+    assert not (y[1].any() or y[0, :32].any() or y[0, :, 0].any())
+
+
 def test_bfloat16_tokens_leave_the_state_in_float32():
     args = [jnp.asarray(x, jnp.bfloat16) for x in inputs(40)[:5]]
     y, state = jax.jit(functools.partial(L.GatedDelta().apply, {}))(*args)

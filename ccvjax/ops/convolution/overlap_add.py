@@ -84,7 +84,9 @@ def _tiles(
         rows = jnp.pad(rows.reshape(pixels, -1), [(0, -pixels % count), (0, 0)])
         return rows.reshape(count, -1, rows.shape[1])
 
-    corners = jnp.stack(jnp.indices(grid, jnp.int32), axis=-1) * np.int32([1, *window.strides])
+    corners = jnp.stack(jnp.indices(grid, jnp.int32), axis=-1) * np.array(
+        [1, *window.strides], np.int32
+    )
     return tiled(x), tiled(corners)
 
 

@@ -97,7 +97,8 @@ def _pairs_by_column(q: Rows, k: Rows, logarithm: Rows) -> tuple[Pairs, Pairs]:
     that from the middle to i. So one product serves all the blocks of one size.
     """
     i, m = np.ogrid[: q.shape[1], : q.shape[1]]
-    key_pairs, query_pairs = 0, _matmul(q, k.mT) * (i == m)
+    query_pairs = _matmul(q, k.mT) * (i == m)
+    key_pairs = jnp.zeros_like(query_pairs)
     for level, mask in enumerate(_separated(q.shape[1])):
         same_half = (i ^ m) >> level == 0
         to_middle = _decay(same_half & np.where(i >> level & 1, m <= i, m > i), logarithm)

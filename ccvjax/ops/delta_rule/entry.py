@@ -83,7 +83,7 @@ def _check(
 ) -> None:
     batch, time, key_heads, key = q.shape
     heads, value = v.shape[2:]
-    needed = [
+    needed: list[tuple[str, Array, list[tuple[int, ...]]]] = [
         ("k", k, [q.shape]),
         ("v", v, [(batch, time, heads, value)]),
         ("decay", decay, [(batch, time, heads), (batch, time, heads, key)]),
@@ -119,8 +119,8 @@ def _run(
     split = q.shape[1] - checkpoints
     y, state = rule(*(x[:, :split] for x in tokens), state, log_decay=log_decay)
     if checkpoints:
-        last = (x[:, split:] for x in tokens)
-        rest, later = by_token(*last, state, log_decay=log_decay, every_state=True)
+        q, k, v, decay, beta = (x[:, split:] for x in tokens)
+        rest, later = by_token(q, k, v, decay, beta, state, log_decay=log_decay, every_state=True)
         y = jnp.concatenate([y, rest], axis=1)
         state = jnp.concatenate([later[:, ::-1], state[:, None]], axis=1)
         state = state.reshape(len(state), (checkpoints + 1) * v.shape[2], *state.shape[3:])

@@ -1,5 +1,7 @@
 """The gated delta rule as it is defined: one token at a time."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
@@ -22,7 +24,7 @@ def by_token(
 ) -> tuple[Float[Array, "batch time heads value"], Array]:
     """The outputs and the last state or, with `every_state`, all states on a new axis 1."""
 
-    def step(state: State, token: tuple[Array, ...]) -> tuple[State, tuple[Array, State | None]]:
+    def step(state: State, token: tuple[Array, ...]) -> tuple[State, Any]:
         q, k, v, decay, beta = token
         state = state * decay[..., None, :]
         delta = beta[..., None] * (v - _read(state, k))

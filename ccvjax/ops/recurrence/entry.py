@@ -125,7 +125,7 @@ def _checked_weights(x: Array, weights: Any, directions: int) -> list[LSTMWeight
         raise TypeError("lstm needs a list with an LSTMWeights for each direction of each layer.")
     if len(weights) % directions:
         raise ValueError(f"A bidirectional lstm needs two LSTMWeights a layer, got {len(weights)}.")
-    weights = [LSTMWeights(*(w if w is None else as_float(w) for w in cell)) for cell in weights]
+    weights = [cell._make(w if w is None else as_float(w) for w in cell) for cell in weights]
     if weights[0].hidden_kernel.ndim != 2:
         raise ValueError(f"lstm needs kernels of rank 2, got {describe(weights[0].hidden_kernel)}.")
     outputs, hidden = len(weights[0].hidden_kernel), weights[0].hidden_kernel.shape[1] // 4

@@ -28,7 +28,9 @@ _write = functools.partial(lax.dynamic_update_index_in_dim, axis=0, allow_negati
 def in_place(reverse: bool) -> Callable[..., Any]:
     """A function that equals `by_step`."""
     return with_gradient(
-        *(functools.partial(f, reverse=reverse) for f in (by_step, _forward, _backward))
+        functools.partial(by_step, reverse=reverse),
+        functools.partial(_forward, reverse=reverse),
+        functools.partial(_backward, reverse=reverse),
     )
 
 
@@ -37,9 +39,9 @@ def _forward(*args: Any, reverse: bool) -> tuple[Any, Any]:
     steps, hidden = x.shape[1], c.shape[1]
     hidden_kernel = hidden_kernel.astype(x.dtype)
     # σ(z) is tanh(z / 2) / 2 + 1 / 2, so one pass serves all four gates.
-    half = np.repeat(np.float32([0.5, 0.5, 1, 0.5]), hidden)
+    half = np.repeat(np.array([0.5, 0.5, 1, 0.5], np.float32), hidden)
     # These gates keep `c`, and have no gradient.
-    idle = np.repeat(np.float32([0, 1, 0, 0]), hidden)
+    idle = np.repeat(np.array([0, 1, 0, 0], np.float32), hidden)
 
     def step(count: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
         gates, cells, y, h, c = carry
@@ -85,13 +87,13 @@ def _backward(args: Args, residuals: Any, cotangent: Any, *, reverse: bool) -> A
         if projection is not None:
             dy, d_output = _write(dy, dh, t), wide_matmul(dh.astype(x.dtype), projection.T)
         dc = dc + d_output * o * (1 - squashed * squashed)
-        d_gates = [
+        each = [
             dc * g * i * (1 - i),
             dc * earlier * f * (1 - f),
             dc * i * (1 - g * g),
             d_output * squashed * o * (1 - o),
         ]
-        d_gates = jnp.concatenate(d_gates, axis=1)
+        d_gates = jnp.concatenate(each, axis=1)
         gates = _write(gates, d_gates, t)
         dh = _where_real(real, t, wide_matmul(d_gates.astype(x.dtype), back), dh)
         # Reading ahead, after the write, is what lets XLA update the buffer without a copy.

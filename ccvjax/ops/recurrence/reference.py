@@ -1,5 +1,7 @@
 """One direction of one LSTM layer, as it is defined."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -26,7 +28,7 @@ def by_step(
     Products take their operands in the type of `x`, and the rest is in the type of `c`.
     """
 
-    def step(state: tuple[Array, Array], inputs: tuple[Array, Array | None]) -> tuple:
+    def step(state: tuple[Array, Array], inputs: tuple[Array, Array | None]) -> tuple[Any, Array]:
         (h, c), (from_input, real) = state, inputs
         i, f, g, o = jnp.split(
             from_input + wide_matmul(h.astype(x.dtype), hidden_kernel), 4, axis=-1
