@@ -126,6 +126,20 @@ def test_sizes_that_fit_no_tile(backend, depth):
     check(backend, *operands(queries=77, heads=3, depth=depth), causal=True)
 
 
+@pytest.mark.parametrize(("queries", "keys"), [(1, 600), (3, 40)])
+def test_decoding_from_a_cache(queries, keys):
+    """Nearly empty and nearly full, with clean slots and then with NaN in the unfilled ones."""
+    q, k, v = operands(batch=2, queries=queries, keys=keys, heads=4, kv_heads=2, depth=8, value=5)
+    options = {"causal": True, "sinks": normal(3, 4), "bias": normal(4, 4, 1, keys)}
+    decode = jax.jit(functools.partial(ops.attention, backend="xla", **options))
+    for offset in (keys - 9, 4):
+        q_offset = np.int32([offset, 2])
+        expected, _ = by_hand(q, k, v, np.zeros((2, queries, 4, 5)), q_offset=q_offset, **options)
+        assert_close(decode(q, k, v, q_offset=q_offset), expected)
+        k[:, offset + queries :] = v[:, offset + queries :] = np.nan
+        assert_close(decode(q, k, v, q_offset=q_offset), expected)
+
+
 @without_kernels
 def test_masked_rows_and_values(backend):
     attention = backend.bind(ops.attention)
@@ -162,17 +176,12 @@ def test_a_row_under_a_huge_bias_keeps_its_gradient(backend):
 @pytest.mark.parametrize("poisoned", range(3))
 def test_a_nan_that_is_seen_reaches_output_and_gradients(backend, poisoned):
     """At a size where XLA uses its kernel library, some of whose reductions drop NaN."""
-    args = operands(queries=128, heads=2)
+    args = operands(queries=128, heads=8)
     args[poisoned][0, 0, 1, 3] = np.nan
-    out, (dq, dk, _) = value_and_gradients(bound(backend), *args)
+    out, (dq, dk, _) = value_and_gradients(backend.bind(ops.attention), *args)
     for x in (out, dq, dk):
         assert np.isnan(x[0, 0, 1]).any()
         assert np.isfinite(x[:, :, 0]).all()
-
-
-@functools.cache
-def bound(backend):
-    return backend.bind(ops.attention)
 
 
 @settings(max_examples=6)

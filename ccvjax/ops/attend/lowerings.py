@@ -7,13 +7,16 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from ccvjax import context
-from ccvjax.ops.attend import cudnn, kernels, tiled
+from ccvjax.ops.attend import cudnn, decoding, kernels, tiled
 from ccvjax.ops.attend.reference import reference
 from ccvjax.ops.derivatives import with_gradient
-from ccvjax.ops.dispatch import Lowering
+from ccvjax.ops.dispatch import Lowering, unless_cpu
 from ccvjax.pallas.attention import sizes
 from ccvjax.pallas.requirements import gpu_obstacle, tpu_obstacle
 from ccvjax.tiling.key_ranges import Pattern
+
+# Up to this many scores fit the cache whole, and loops would only add their overhead.
+FEW_SCORES = 2**17
 
 _reference = jax.jit(reference, static_argnames="scale")
 
@@ -33,8 +36,11 @@ def lowerings(
     if not (q.size and k.size and v.size):
         return [Lowering(name, "empty", plain) for name in ("xla", "reference")]
     settings = {"scale": scale, "on_cpu": context.platform() == "cpu"}
-    passes = (functools.partial(f, **settings) for f in (tiled.forward, tiled.backward))
-    few = q.size // q.shape[3] * k.shape[1] <= 2**16
+    forward, backward = (functools.partial(f, **settings) for f in (tiled.forward, tiled.backward))
+    decode = functools.partial(decoding.attend, scale=scale)
+    rows = q.shape[1] * q.shape[2]
+    few_scores = q.shape[0] * rows * k.shape[1] <= FEW_SCORES and k.size <= 4 * FEW_SCORES
+    few_queries = rows <= decoding.MOST_ROWS and 8 * q.shape[1] <= k.shape[1]
     dense = None if bias is None and mask is None else "it takes no mask or bias"
     kernel = functools.partial(kernels.attend, scale=scale, interpret=context.current().interpret)
     return [
@@ -61,9 +67,16 @@ def lowerings(
         ),
         Lowering(
             "xla",
+            "cache in place",
+            with_gradient(plain, forward, backward, inference=decode),
+            cannot=None if few_queries else "it is for a few queries and many keys",
+            slower=unless_cpu(),
+        ),
+        Lowering(
+            "xla",
             "tiles",
-            with_gradient(plain, *passes),
-            slower="the scores are few" if few else None,
+            with_gradient(plain, forward, backward),
+            slower="the scores are few" if few_scores else None,
         ),
         Lowering("reference", "reference", plain),
     ]

@@ -1,5 +1,7 @@
 """Attention as its formula reads, with the whole matrix of scores in memory."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
@@ -28,6 +30,28 @@ def visible_pairs(
     return visible
 
 
+def has_padding(
+    pattern: Pattern, mask: Array | None, bias: Array | None, queries: int, keys: int
+) -> bool:
+    """Whether a query may see nothing, or a key be seen by nothing. Those may hold NaN."""
+    return mask is not None or bias is not None or not pattern.pairs_up(queries, keys)
+
+
+def softmax(
+    scores: Float[Array, "batch head query key"],
+    visible: Bool[Array, "#batch #head query key"],
+    sinks: Float[Array, " head"] | None,
+) -> Float[Array, "batch head query key"]:
+    """The weights of the visible keys. A row that has none gives zeros."""
+    scores = jnp.where(visible, scores, -jnp.inf)
+    sink = -jnp.inf if sinks is None else sinks[:, None, None]
+    peak = lax.stop_gradient(jnp.maximum(scores.max(3, keepdims=True, initial=-jnp.inf), sink))
+    peak = jnp.where(peak == -jnp.inf, 0, peak)
+    weights = jnp.exp(scores - peak)
+    total = weights.sum(3, keepdims=True) + (0 if sinks is None else jnp.exp(sink - peak))
+    return weights * (1 / jnp.where(total == 0, 1, total))
+
+
 def reference(
     q: Float[Array, "batch query head depth"],
     k: Float[Array, "batch key kv_head depth"],
@@ -39,22 +63,18 @@ def reference(
     *,
     scale: float,
 ) -> Float[Array, "batch query head value"]:
-    dtype = q.dtype
-    visible = visible_pairs(pattern, mask, bias, q.shape[1], k.shape[1])
+    dtype, hiding = q.dtype, (pattern, mask, bias, q.shape[1], k.shape[1])
+    visible = visible_pairs(*hiding)
     group = q.shape[2] // k.shape[2]
     q, k, v = (widen(x).swapaxes(1, 2) for x in (q, k, v))
     k, v = (jnp.repeat(x, group, axis=1) for x in (k, v))
 
-    # A weight of zero would not stop a NaN in the padding.
-    sees, seen = visible.any(3)[..., None], visible.any(2)[..., None]
-    q, k, v = jnp.where(sees, q, 0), jnp.where(seen, k, 0), jnp.where(seen, v, 0)
+    sees: Any = True
+    if has_padding(*hiding):
+        # A weight of zero would not stop a NaN in the padding.
+        sees, seen = visible.any(3)[..., None], visible.any(2)[..., None]
+        q, k, v = jnp.where(sees, q, 0), jnp.where(seen, k, 0), jnp.where(seen, v, 0)
 
     scores = scale * q @ k.mT + (0 if bias is None else bias)
-    scores = jnp.where(visible, scores, -jnp.inf)
-    sink = -jnp.inf if sinks is None else sinks[:, None, None]
-    peak = lax.stop_gradient(jnp.maximum(scores.max(3, keepdims=True, initial=-jnp.inf), sink))
-    peak = jnp.where(peak == -jnp.inf, 0, peak)
-    weights = jnp.exp(scores - peak)
-    total = weights.sum(3, keepdims=True) + jnp.exp(sink - peak)
-    out = (weights / jnp.where(total == 0, 1, total)) @ v
+    out = softmax(scores, visible, sinks) @ v
     return jnp.where(sees, out, 0).swapaxes(1, 2).astype(dtype)

@@ -31,6 +31,8 @@ from ccvjax.tiling.key_ranges import Pattern
 
 # While a row's weights sum to something between these, none that matters left float32's range.
 SAFE_TOTALS = (2.0**-50, 2.0**80)
+# XLA keeps a sum of fewer elements than this for its own code.
+LIBRARY_SUM = 4096
 
 Rows = Float[Array, "matrix row 1"]
 
@@ -62,7 +64,7 @@ def forward(
     batch, queries, heads, _ = q.shape
     keys, value = k.shape[1], v.shape[3]
     wide = widen(q).dtype
-    tiling = choose_tiling(q, k, pattern, on_cpu, by_keys=False)
+    tiling = choose_tiling(q, k, pattern, on_cpu)
     visibility = Visibility.of(pattern, mask, bias, queries, keys)
 
     def attend(group: Group, rows: Run, saved: Saved) -> Saved:
@@ -77,7 +79,7 @@ def forward(
             if visibility.has_padding:
                 sees = _in_use(addend, 2)
                 k_tile, v_tile = _zeroed((k_tile, v_tile), _in_use(addend, 1))
-            scores = _product(q_block, _fusing(k_tile, tiling), transposed=True)
+            scores = product(q_block, _fusing(k_tile, tiling), transposed=True)
             return scores * scale_left + addend, v_tile, sees
 
         start, stop = visibility.key_span(group, rows, keys)
@@ -137,7 +139,7 @@ def _softmax_sums(
             scores, v_tile, sees = tile(columns)
             weights = jnp.exp(scores - shift)
             return (
-                sums[0] + _fusing(_product(weights, v_tile), tiling),
+                sums[0] + _fusing(product(weights, v_tile), tiling),
                 sums[1] + weights.sum(2, keepdims=True),
                 sums[2] | sees,
             )
@@ -163,16 +165,19 @@ def backward(
     _, queries, heads, depth = q.shape
     _, keys, kv_heads, _ = k.shape
     wide = widen(q).dtype
-    tiling = choose_tiling(q, k, pattern, on_cpu, by_keys=True)
+    tiling = choose_tiling(q, k, pattern, on_cpu)
     visibility = Visibility.of(pattern, mask, bias, queries, keys)
-    sees = saved.shift != jnp.inf
-    delta = jnp.where(sees, (widen(saved.out) * widen(g)).sum(3).mT, 0)
+    sees = (saved.shift != jnp.inf).mT[..., None]
+    # With the product right under the sum, XLA would run a tiny matrix product for each query.
+    delta = jnp.where(sees, widen(saved.out) * widen(g), 0).sum(3).mT
+    # As in `_fusing`, but divided out once for a whole block.
+    copies = 2 if tiling.fused else 1
     shifts = (saved.shift + saved.log_total,) if bias is None else (saved.shift, saved.log_total)
 
     def block_gradients(group: Group, columns: Run, gradients: tuple[Any, ...]) -> tuple[Any, ...]:
         k_block, scale_left = _scaled(group.of_keys(k, columns), scale)
         v_block = group.of_keys(v, columns)
-        k_transposed = _in_memory(_in_memory(k_block).mT)
+        k_transposed = in_memory(in_memory(k_block).mT)
 
         def accumulate(rows: Run, sums: tuple[Any, ...]) -> tuple[Any, ...]:
             dq, dk, dv, dbias = sums
@@ -183,17 +188,17 @@ def backward(
                 seen = _in_use(addend, 2)
                 q_tile, g_tile = _zeroed((q_tile, g_tile), _in_use(addend, 1))
                 k_tile, v_tile = _zeroed((k_tile, v_tile), seen)
-                k_t = _in_memory(jnp.where(seen.mT, k_t, 0))
+                k_t = in_memory(jnp.where(seen.mT, k_t, 0))
 
-            scores = _product(k_tile, _fusing(q_tile, tiling), transposed=True)
+            scores = product(k_tile, q_tile, transposed=True)
             scores = scores * scale_left + addend
             for shift in shifts:
-                scores -= group.per_query(shift, rows)
+                scores -= _fusing(group.per_query(shift, rows), tiling)
             weights = jnp.exp(scores)
-            d_weights = _product(v_tile, _fusing(g_tile, tiling), transposed=True)
-            d_scores = weights * (d_weights - group.per_query(delta, rows))
+            d_weights = product(v_tile, g_tile, transposed=True)
+            d_scores = weights * (d_weights - _fusing(group.per_query(delta, rows), tiling))
 
-            dq_tile = _fusing(_product(k_t, d_scores), tiling)
+            dq_tile = _fusing(product(k_t, d_scores), tiling)
             if bias is not None:
                 d_bias = group.by_head(d_scores.mT, rows.size)
                 shared = tuple(axis for axis, size in enumerate(bias.shape) if size == 1)
@@ -201,8 +206,8 @@ def backward(
                 dbias = add(dbias, d_bias.sum(shared, keepdims=True), *where)
             return (
                 add(dq, dq_tile.reshape(*dq.shape[:3], rows.size), None, None, None, rows),
-                dk + _fusing(_product(d_scores, q_tile), tiling),
-                dv + _fusing(_product(weights, g_tile), tiling),
+                dk + _copies(product(d_scores, q_tile), copies),
+                dv + _copies(product(weights, g_tile), copies),
                 dbias,
             )
 
@@ -212,15 +217,20 @@ def backward(
         dq, *blocks, dbias = sweep(
             accumulate, start, stop, tiling.queries, queries, (dq, *zeros, dbias)
         )
-        dk_block, dv_block = (group.by_head(x, columns.size).swapaxes(1, 2) for x in blocks)
+        dk_block, dv_block = (
+            group.by_head(x / copies, columns.size).swapaxes(1, 2) for x in blocks
+        )
         where = group.examples, columns, group.kv_heads
         return dq, add(dk, dk_block * scale, *where), add(dv, dv_block, *where), dbias
 
     def group_gradients(index: Array, gradients: tuple[Any, ...]) -> tuple[Any, ...]:
         group = tiling.group(index, q, k)
         step = functools.partial(block_gradients, group)
-        sums = varying_like(jnp.zeros((group.size, depth, heads // kv_heads, queries), wide), q)
+        # Rows whose length is a power of two would all fall on the same lines of the cache.
+        shape = group.size, depth, heads // kv_heads, queries + 16
+        sums = varying_like(jnp.zeros(shape, wide), q)
         sums, *others = sweep(step, 0, keys, tiling.keys, keys, (sums, *gradients[1:]))
+        sums = sums[..., :queries]
         dq = sums.reshape(tiling.examples, -1, *sums.shape[1:]).transpose(0, 4, 1, 3, 2)
         dq = dq.reshape(tiling.examples, queries, -1, depth) * _scaled(k, scale)[1]
         return put(gradients[0], dq, group.examples, None, group.heads), *others
@@ -247,7 +257,7 @@ def _scaled(x: Array, scale: float) -> tuple[Array, float]:
     return (x, scale) if x.dtype.itemsize < 4 else (x * scale, 1.0)
 
 
-def _product(a: Array, b: Array, transposed: bool = False) -> Array:
+def product(a: Array, b: Array, transposed: bool = False) -> Array:
     """`a @ b` or `a @ b.mT`, in at least float32. float16 is too narrow for unshifted weights."""
     wide = widen(a).dtype
     dtype = jnp.bfloat16 if b.dtype == jnp.bfloat16 or a.dtype == jnp.bfloat16 else wide
@@ -256,19 +266,24 @@ def _product(a: Array, b: Array, transposed: bool = False) -> Array:
 
 
 def _fusing(x: Array, tiling: Tiling) -> Array:
-    """`x`, as the sum of two halves where the tile is a batch of small matrices.
+    """`x`, as a sum of equal parts where the tile is a batch of small matrices.
 
     XLA's CPU back end hands a sum to its kernel library together with the product and the
     elementwise steps next to it. They then run in cache and on all threads, where a bare batch of
     small products may get one thread. The sum must not be loop-invariant, or it is moved away.
     """
-    if not tiling.fused:
+    count = 1 if not tiling.fused else 2 if 2 * x.size >= LIBRARY_SUM else 4
+    return _copies(x * (1 / count), count)
+
+
+def _copies(x: Array, count: int) -> Array:
+    """`count · x`, as a sum."""
+    if count == 1:
         return x
-    halves = jnp.broadcast_to(x[:, :, None] * 0.5, (*x.shape[:2], 2, x.shape[2]))
-    return _in_memory(halves).sum(2)
+    return in_memory(jnp.broadcast_to(x[:, :, None], (*x.shape[:2], count, x.shape[2]))).sum(2)
 
 
-def _in_memory(x: Array) -> Array:
+def in_memory(x: Array) -> Array:
     """`x`, hidden from XLA's algebra, which would fold it into the next step."""
     return lax.optimization_barrier(x)
 

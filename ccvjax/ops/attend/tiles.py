@@ -9,14 +9,31 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from ccvjax.ops.attend.reference import has_padding
 from ccvjax.ops.sharding import varying_like
 from ccvjax.tiling.key_ranges import KeyRanges, Pattern, key_ranges, span
 
 T = TypeVar("T")
 
-# Scores in one tile. On a CPU they stay in cache; an accelerator needs enough work per launch.
-CPU_TILE = 2**19
-ACCELERATOR_TILE = 2**26
+
+class Costs(NamedTuple):
+    """A device's costs, in units of one score."""
+
+    sides: tuple[int, ...]
+    # The scores of one step. On a CPU they stay in cache.
+    budget: int
+    # Starting a step and handing it among threads.
+    step: int
+
+
+CPU = Costs(sides=(64, 128, 256, 512), budget=5 * 2**17, step=48_000)
+ACCELERATOR = Costs(sides=(256, 512, 1024, 2048), budget=2**26, step=2**23)
+# Slicing and accumulating one row of a tile.
+ROW_COST = 32
+# The lengths of packed sequences are not known when tiles are chosen.
+TYPICAL_SEGMENT = 256
+# A CPU divides a product among its threads by itself only if it is larger than this.
+SMALL_PRODUCT = 256 * 256
 
 
 class Tiling(NamedTuple):
@@ -42,29 +59,36 @@ class Tiling(NamedTuple):
         )
 
 
-def choose_tiling(q: Array, k: Array, pattern: Pattern, on_cpu: bool, by_keys: bool) -> Tiling:
-    """A pass takes one block of queries (of keys if `by_keys`) and sweeps over the other axis."""
+def choose_tiling(q: Array, k: Array, pattern: Pattern, on_cpu: bool) -> Tiling:
+    """The cheapest tiling: large tiles waste masked scores, and small ones pay more overhead."""
     batch, queries, heads, depth = q.shape
     _, keys, kv_heads, _ = k.shape
-    side, budget = (256, CPU_TILE) if on_cpu else (1024, ACCELERATOR_TILE)
+    costs = CPU if on_cpu else ACCELERATOR
     # Examples with ranges of their own would make each other sweep further.
     shared = batch if pattern.q_segments is None or not on_cpu else 1
-    if pattern.window is not None and pattern.window <= 2 * side:
-        block = side // 2
-        sweep = block + pattern.window - 1
-    elif pattern.causal and 1 < queries <= 2 * side:
-        block = sweep = side // 2
-    else:
-        block = sweep = side if shared * heads >= 4 else 2 * side
-    rows, columns = (sweep, block) if by_keys else (block, sweep)
-    rows, columns = _even_size(queries, rows), _even_size(keys, columns)
 
-    # With few queries the keys and values outweigh the scores.
-    wanted = budget / (columns * max(rows * heads // kv_heads, 2 * depth))
-    together = _nearest_divisor(kv_heads, wanted)
-    examples = _nearest_divisor(shared, wanted / together)
-    fused = on_cpu and examples * together > 1 and q.dtype == jnp.float32
-    return Tiling(examples, together, rows, columns, fused)
+    def tiling_of(side: int) -> Tiling:
+        rows, columns = _even_size(queries, side), _even_size(keys, side)
+        scores = rows * columns * heads // kv_heads
+        # With few queries the keys and values outweigh the scores.
+        wanted = costs.budget / max(scores, 2 * depth * columns)
+        together = _nearest_divisor(kv_heads, wanted)
+        examples = _nearest_divisor(shared, wanted / together)
+        small = on_cpu and examples * together > 1 and scores <= SMALL_PRODUCT
+        return Tiling(examples, together, rows, columns, small and q.dtype == jnp.float32)
+
+    def cost(tiling: Tiling) -> float:
+        rows, columns = tiling.queries, tiling.keys
+        # The keys that a block of queries sees, on average.
+        reach = max(keys - (queries - rows) / 2, columns) if pattern.causal else keys
+        across = reach / columns
+        if limit := pattern.window or (pattern.q_segments is not None and TYPICAL_SEGMENT):
+            across = min(across, math.ceil((limit + rows - 1) / columns))
+        matrices = tiling.examples * tiling.kv_heads
+        tile = (rows * heads // kv_heads + ROW_COST) * columns + costs.step / matrices
+        return math.ceil(queries / rows) * across * tile
+
+    return min(map(tiling_of, costs.sides), key=cost)
 
 
 def _even_size(length: int, limit: int) -> int:
@@ -168,15 +192,14 @@ class Visibility:
     segments: tuple[Array, ...]
     mask: Array | None
     bias: Array | None
-    # Whether a query may see nothing, or a key be seen by nothing. Those may hold NaN.
     has_padding: bool
 
     @classmethod
     def of(
         cls, pattern: Pattern, mask: Array | None, bias: Array | None, queries: int, keys: int
     ) -> "Visibility":
-        has_padding = mask is not None or bias is not None or not pattern.pairs_up(queries, keys)
-        return cls(key_ranges(pattern, queries, keys), pattern.segments(), mask, bias, has_padding)
+        padding = has_padding(pattern, mask, bias, queries, keys)
+        return cls(key_ranges(pattern, queries, keys), pattern.segments(), mask, bias, padding)
 
     def key_span(self, group: Group, rows: Run, keys: int) -> tuple[Array, Array]:
         """The keys that some of these queries may see."""
