@@ -37,7 +37,7 @@ class Progress(NamedTuple):
     """The indices chosen so far, and the ranks of all boxes: 0 for those that are dealt with."""
 
     chosen: Int[Array, " slot"]
-    count: Int[Array, ""]
+    filled: Int[Array, ""]
     ranks: Int[Array, " box"]
 
 

@@ -22,7 +22,8 @@ def gpu_kernel(body: Callable[..., None], *, interpret: bool, **options: Any) ->
     """`plgpu.kernel(body, **options)`, interpreted if asked."""
     if not interpret:
         return plgpu.kernel(body, **options)
-    kernel = plgpu.kernel(body, interpret=plgpu.InterpretGPUParams(detect_races=True), **options)
+    params = plgpu.InterpretGPUParams(detect_races=True)  # type: ignore[attr-defined]
+    kernel = plgpu.kernel(body, interpret=params, **options)
     return _raising_on_race(kernel, gpu_interpreter.get_races)
 
 

@@ -47,7 +47,7 @@ def box_sets(
         return (bits << jnp.arange(BOXES_PER_WORD, dtype=jnp.int32)).sum(-1, dtype=jnp.int32)
 
     on_image = packed(boxes_by_image(regions, level, images))
-    return on_image[:, None] & packed(rows.count > 0), packed(columns.count > 0)
+    return on_image[:, None] & packed(rows.bins > 0), packed(columns.bins > 0)
 
 
 def tpu_limit(maps: Maps, boxes: int, output_size: tuple[int, int]) -> str | None:

@@ -144,7 +144,7 @@ def _spread(
 
         def add_box(box: Array, sums: Any) -> Any:
             (i, down), (j, across) = (
-                (axis.bands.first[band, box], axis.bands.count[band, box])
+                (axis.bands.first[band, box], axis.bands.bins[band, box])
                 for axis, band in ((rows, band_y), (columns, band_x))
             )
 

@@ -17,14 +17,14 @@ Maps = tuple[Float[Array, "image _ _ channel"], ...]
 
 
 class Samples(NamedTuple):
-    """Those samples of each bin that lie on the map, along one axis: `first + k·step`, k < count.
+    """Those samples of each bin that lie on the map, along one axis: `first + k·step`.
 
-    Each counts for `share` of its bin. `size` is the map's length.
+    There are `on_map` of them. Each counts for `share` of its bin. `size` is the map's length.
     """
 
     first: Float[Array, "*shape"]
     step: Float[Array, "*shape"]
-    count: Float[Array, "*shape"]
+    on_map: Float[Array, "*shape"]
     share: Float[Array, "*shape"]
     size: Float[Array, "*shape"]
 
@@ -49,7 +49,7 @@ class Bands(NamedTuple):
     """For each band of pixels along one axis, the run of a box's bins that read it."""
 
     first: Int[Array, "band box"]
-    count: Int[Array, "band box"]
+    bins: Int[Array, "band box"]
 
 
 def place_samples(
@@ -134,7 +134,7 @@ def within(pixel: Array, span: tuple[Array, Array]) -> Bool[Array, "..."]:
 def tap_count(samples: Samples, ratio: int | None) -> Int[Array, "*shape"]:
     """How many of `taps` a bin needs."""
     if ratio:
-        return 2 * samples.count.astype(jnp.int32)
+        return 2 * samples.on_map.astype(jnp.int32)
     low, high = bin_spans(samples)
     return jnp.maximum(high - low, 0)
 

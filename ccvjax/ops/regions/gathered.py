@@ -86,7 +86,7 @@ def _sum_taps(
     """Every bin's sum, in `down` by `across` turns of `side` by `side` terms."""
     _, height, width, channels = features.shape
     pixels = features.reshape(-1, channels)
-    sampled = (boxes.rows.count[:, :, None] > 0) & (boxes.columns.count[:, None] > 0)
+    sampled = (boxes.rows.on_map[:, :, None] > 0) & (boxes.columns.on_map[:, None] > 0)
 
     def terms(turn: Array) -> tuple[Array, ...]:
         y, wy = sampling.taps(boxes.rows, lax.div(turn, across) * side + jnp.arange(side), ratio)
@@ -94,7 +94,7 @@ def _sum_taps(
         return (boxes.image[:, None, None] * height + y) * width, wy, x, wx
 
     def total(y: Array, wy: Array, x: Array, wx: Array) -> Array:
-        def row(a: int) -> Array:
+        def row(a: int) -> Any:
             values = (_take(pixels, y[:, :, None, a] + x[:, None, :, b]) for b in range(side))
             return sum(wx[:, None, :, b, None] * value for b, value in enumerate(values))
 
@@ -120,7 +120,7 @@ def _spread(
         sampling.bins_by_band(regions.rows, height, TILE),
         sampling.bins_by_band(regions.columns, width, TILE),
     )
-    factors = (readers.on_image, readers.rows.count, readers.columns.count)
+    factors = (readers.on_image, readers.rows.bins, readers.columns.bins)
     load = jnp.einsum("nr,yr,xr->nyx", *(factor.astype(jnp.float32) for factor in factors))
     per_tile = TILE * TILE * max(channels, FEWEST_CHANNELS) + len(cotangent)
 
@@ -148,7 +148,7 @@ def _sum_bins(
     _, p, q, channels = cotangent.shape
     bins = cotangent.reshape(-1, channels)
     # The bins that read a tile are numbered box by box.
-    counts = _take(readers.rows.count, band_y) * _take(readers.columns.count, band_x)
+    counts = _take(readers.rows.bins, band_y) * _take(readers.columns.bins, band_x)
     ends = (counts * _take(readers.on_image, image)).cumsum(1)
     find = jax.vmap(functools.partial(jnp.searchsorted, side="right", method="scan_unrolled"))
 
@@ -169,7 +169,7 @@ def _sum_bins(
         wy = jnp.where((number == wanted)[:, None], weights(regions.rows, box, i, band_y), 0)
         return wy, weights(regions.columns, box, j, band_x), (box * p + i) * q + j
 
-    def total(wy: Array, wx: Array, index: Array) -> Array:
+    def total(wy: Array, wx: Array, index: Array) -> Any:
         weight = wy[:, :, None] * wx[:, None]
         # XLA fuses a gather into the sum only if it already has the sum's shape.
         index = jnp.broadcast_to(index[:, None, None], weight.shape)
