@@ -6,6 +6,7 @@ import pytest
 import ccvjax as cx
 from ccvjax import context
 from ccvjax import layers as L
+from ccvjax.ops.convolution import direct, winograd
 from tests.support.checks import assert_close, normal
 
 
@@ -85,3 +86,20 @@ def test_fused_layers_keep_the_compute_type_and_float32_statistics():
             )
         assert y.dtype == jnp.bfloat16
         assert {leaf.dtype.name for leaf in jax.tree.leaves(changed)} == {"float32"}
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_convolutions_read_through_the_layers_before_them_slice_by_slice(devices, monkeypatch):
+    monkeypatch.setattr(winograd, "SLICE", 1000)
+    monkeypatch.setattr(direct, "SLICE", 1000)
+    model = cx.Sequential(
+        [L.Conv(48, 1), L.BatchNorm(), L.ReLU(), L.Conv(48, 3, padding=1), L.Conv(4, 2, strides=3)]
+    )
+    x = normal(0, 21, 16, 12, 2)
+    expected, _ = run(model, x, True, False)
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:devices]), ("data",))
+    with context.updated(mesh=mesh):
+        results, fusions = run(model, x, True, True)
+    assert {"Conv_1", "Conv_2"} <= set(fusions)
+    # The gradients are sums over thousands of pixels.
+    assert_close(*(jax.tree.map(lambda a: a / len(x), r) for r in (results, expected)))

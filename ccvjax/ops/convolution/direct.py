@@ -16,6 +16,8 @@ from ccvjax.ops.windows import Window, pad_spatial, unit_window
 SLICE = 2**20
 # Below this many channels, the products of one pixel are too short to fill a vector.
 FEW_CHANNELS = 8
+# The elements of a product's result up to which memory, not arithmetic, limits it.
+NARROW_PRODUCT = 2048
 
 
 def lowering(x: Array, kernel: Array, window: Window) -> Lowering:
@@ -58,10 +60,8 @@ def _backward(source: Source, kernel: Array, g: Array, window: Window) -> tuple[
 
 
 def _kernel_gradient(source: Source, g: Array, window: Window) -> Array:
-    product = unfused(lambda patches, g: _summed_outer_products(g, patches, g.ndim - 1))
-
     def of_slice(x: Array, g: Array) -> tuple[None, Array]:
-        return None, product(window.patches(x), g)
+        return None, _summed_outer_products(g, window.patches(x), g.ndim - 1)
 
     # Each slice also adds to the whole kernel, so it needs enough pixels to pay for that.
     pixels = max(SLICE // (math.prod(window.size) * source.x.shape[-1]), 4 * g.shape[-1])
@@ -85,7 +85,11 @@ def _narrow_kernel_gradient(x: Array, g: Array, window: Window) -> Array:
 
 def _summed_outer_products(a: Array, b: Array, axes: int) -> Float[Array, "m n"]:
     """The sum over the first `axes` axes of `a ⊗ b`, each flattened over its other axes."""
-    a, b = (v.reshape(math.prod(v.shape[:axes]), -1) for v in (a, b))
-    # Left to itself, XLA would fold the transpose into a product that runs at half the speed.
-    wide = jnp.promote_types(a.dtype, jnp.float32)
-    return jnp.matmul(lax.optimization_barrier(a.T), b, preferred_element_type=wide)
+
+    def multiply(a: Array, b: Array) -> Array:
+        a, b = (v.reshape(math.prod(v.shape[:axes]), -1) for v in (a, b))
+        # XLA folds a transpose into a product of half the speed, which pays only for a narrow one.
+        left = a.T if a.shape[1] * b.shape[1] <= NARROW_PRODUCT else lax.optimization_barrier(a.T)
+        return jnp.matmul(left, b, preferred_element_type=jnp.promote_types(a.dtype, jnp.float32))
+
+    return unfused(multiply)(a, b)
