@@ -107,13 +107,16 @@ def _backward(args: Args, residuals: Any, cotangent: Any, *, reverse: bool) -> A
         d_projection = summed_outer_products((o * jnp.tanh(f * cells + i * g)).astype(x.dtype), dy)
     start = first_h[None].astype(y.dtype)
     earlier_h = jnp.concatenate([y[1:], start] if reverse else [start, y[:-1]])
+    # Always 1, but known only after the loop. Without it XLA would transpose both inputs early,
+    # and keep the copies alive throughout.
+    one = (jnp.isnan(dc[0, 0]) | (dc[0, 0] <= jnp.inf)).astype(x.dtype)
     return (
         wide_matmul(d_gates.astype(x.dtype), input_kernel.T).swapaxes(0, 1),
         None,
         dh,
         dc,
-        summed_outer_products(x.swapaxes(0, 1), d_gates),
-        summed_outer_products(earlier_h, d_gates),
+        summed_outer_products(x.swapaxes(0, 1) * one, d_gates),
+        summed_outer_products(earlier_h * one, d_gates),
         d_gates.sum((0, 1)),
         d_projection,
     )
