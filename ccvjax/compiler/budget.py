@@ -54,7 +54,8 @@ class TrainingExecutable:
         return plan.executable(*args)
 
     def _plan_with(self, recomputation: Recomputation | None) -> Plan:
-        steps = dataclasses.replace(self._steps, recomputation=recomputation)
+        saving = dataclasses.replace(self._steps.saving, recomputation=recomputation)
+        steps = dataclasses.replace(self._steps, saving=saving)
 
         def step(*args: Any) -> Any:
             return self._function(steps, *args)
@@ -66,15 +67,19 @@ class TrainingExecutable:
         """Tries at most four plans: none, two that aim at the budget, and the smallest."""
         measured: dict[Any, int] = {}
         points: list[tuple[int, int]] = []
+        scale = 1.0
         for attempt in range(4):
-            recomputation = Recomputation(_aim(points, budget) if attempt < 3 else 0)
+            recomputation = Recomputation(_aim(points, budget) if attempt < 3 else 0, scale)
             plan = self._plan_with(recomputation)
             lowered = plan.executable.lower(*args)
             if (decisions := recomputation.decisions()) not in measured:
                 measured[decisions] = workspace(lowered.compile())
             if measured[decisions] <= budget:
                 return plan
-            points.append((recomputation.estimate(), measured[decisions]))
+            estimate = recomputation.estimate()
+            if attempt == 0 and estimate > measured[decisions]:
+                scale, estimate = measured[decisions] / estimate, measured[decisions]
+            points.append((estimate, measured[decisions]))
         # Every search tries these two, so a budget of the lesser is sure to be met.
         least = min(points[0][1], points[-1][1])
         raise ValueError(

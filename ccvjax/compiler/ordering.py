@@ -1,9 +1,6 @@
-"""Keeps recomputation from running before the backward pass needs it.
+"""Keeps what is recomputed or unpacked from existing before the backward pass needs it."""
 
-XLA's CPU back end drops optimisation barriers before it orders a program, and then often
-recomputes everything early, which saves nothing. It cannot move work out of a conditional.
-"""
-
+import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,48 +10,64 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import primitives
 
-from ccvjax.compiler.traces import Trace
+from ccvjax.compiler.residuals import Residuals, unpacked
+from ccvjax.compiler.traces import Stretches, Trace
+
+# `pack(array, position)` gives what to save in its place. `position` is that among the arguments.
+Pack = Callable[[Any, int | None], Any]
 
 
-def as_one_unit(function: Callable[..., Any], *args: Any) -> Any:
-    """`function(*args)`, which starts only when all arguments are ready, and runs to its end."""
-    jitted = jax.jit(function)
-    zeros = jitted.eval_shape(*args)
-    always = lax.optimization_barrier(jnp.array(True))
-    return lax.cond(always, jitted, lambda *_: jax.tree.map(jnp.zeros_like, zeros), *args)
+@dataclasses.dataclass(frozen=True)
+class Ordering:
+    needs_conditionals: bool
 
+    def as_one_unit(self, function: Callable[..., Any], *args: Any) -> Any:
+        """`function(*args)`, begun when all arguments are ready and used when all results are."""
+        if not self.needs_conditionals:
+            return lax.optimization_barrier(function(*lax.optimization_barrier(args)))
+        # XLA's CPU back end drops barriers before it orders a program, and then often recomputes
+        # everything early, which saves nothing. It cannot move work out of a conditional.
+        jitted = jax.jit(function)
+        shapes = jitted.eval_shape(*args)
+        always = lax.optimization_barrier(jnp.array(True))
+        return lax.cond(always, jitted, lambda *_: jax.tree.map(jnp.zeros_like, shapes), *args)
 
-def in_order(function: Callable[..., Any], active: Sequence[bool]) -> Callable[..., Any]:
-    """`function`, with its whole backward pass as one unit. Only `active` arguments have gradients."""
+    def in_order(
+        self, function: Callable[..., Any], active: Sequence[bool], pack: Pack = lambda x, _: x
+    ) -> Callable[..., Any]:
+        """`function`, with each pass as one unit. Only the `active` arguments have gradients."""
 
-    def call(*args: Any) -> Any:
-        def of_active(*values: Any) -> Any:
+        def merged(values: Sequence[Any], others: Sequence[Any]) -> tuple[Any, ...]:
             rest = iter(values)
-            return function(*(next(rest) if a else x for x, a in zip(args, active, strict=True)))
+            return tuple(next(rest) if a else x for x, a in zip(others, active, strict=True))
 
-        ordered = jax.custom_vjp(of_active)
-        ordered.defvjp(
-            lambda *values: jax.vjp(of_active, *values),
-            lambda pullback, cotangents: as_one_unit(lambda back, g: back(g), pullback, cotangents),
-        )
-        return ordered(*itertools.compress(args, active))
+        def saving(*args: Any) -> tuple[Any, Residuals]:
+            outputs, pullback = jax.vjp(
+                lambda *values: function(*merged(values, args)), *itertools.compress(args, active)
+            )
+            positions = {id(x): index for index, x in enumerate(args)}
+            packed = jax.tree.map(lambda x: pack(x, positions.get(id(x))), pullback)
+            return outputs, Residuals.of(packed, args)
 
-    return call
+        def forward(*args: Any) -> tuple[Any, Any]:
+            outputs, residuals = self.as_one_unit(saving, *args)
+            return outputs, residuals.pullback(args)
 
+        def backward(packed: Any, cotangents: Any) -> Any:
+            gradients = self.as_one_unit(lambda x, g: unpacked(x)(g), packed, cotangents)
+            return merged(gradients, [None] * len(active))
 
-def with_checkpoints_in_order(function: Callable[..., Any]) -> Callable[..., Any]:
-    def is_checkpoint(eqn: Any) -> bool:
-        return eqn.primitive is primitives.remat_p and bool(eqn.params["prevent_cse"])
+        ordered = jax.custom_vjp(lambda *args: function(*args))
+        ordered.defvjp(forward, backward)
+        return ordered if any(active) else function
 
-    def ordered(*args: Any) -> Any:
-        trace = Trace(function, *args)
-        marks = [index for index, eqn in enumerate(trace.eqns) if is_checkpoint(eqn)]
-        cuts = sorted({0, len(trace.eqns), *marks, *(index + 1 for index in marks)})
+    def within(self, trace: Trace) -> "Ordering":
+        """In a loop, barriers do: the two passes are two loops, between which nothing moves."""
+        return self if trace.is_outermost else Ordering(needs_conditionals=False)
 
-        def stretch(start: int, stop: int) -> Callable[..., Any]:
-            run = trace.stretch(start, stop)
-            return in_order(run, trace.active(start, stop)) if start in marks else run
-
-        return trace.run((start, stop, stretch(start, stop)) for start, stop in itertools.pairwise(cuts))
-
-    return ordered
+    def checkpoints(self, trace: Trace) -> Stretches:
+        """The layers with `checkpoint=True`. In a loop, each turn is a unit already."""
+        for index, eqn in enumerate(trace.eqns if trace.is_outermost else ()):
+            if eqn.primitive is primitives.remat_p and eqn.params["prevent_cse"]:
+                span = index, index + 1
+                yield *span, self.in_order(trace.stretch(*span), trace.active(*span))

@@ -17,6 +17,7 @@ from ccvjax.compiler.executable import Executable, is_tracing
 from ccvjax.compiler.network import Network
 from ccvjax.compiler.placement import place
 from ccvjax.compiler.runner import Runner
+from ccvjax.compiler.saving import Saving
 from ccvjax.compiler.staged import Stages, Tape
 from ccvjax.compiler.steps import Steps
 from ccvjax.compiler.tables import Report
@@ -44,6 +45,8 @@ def compile(
     shard_params: bool = False,
     microbatches: int = 1,
     memory_budget: int | None = None,
+    memory_compression: bool = False,
+    memory_reduction: bool = False,
     donate: bool = False,
 ) -> "Program":
     """Turns a layer, a Linen module or a function into pure functions over a `State`.
@@ -63,6 +66,9 @@ def compile(
         microbatches: compute each batch's gradient in this many parts.
         memory_budget: the most bytes of workspace for a step on each device. The compiler chooses
             what to recompute, or raises and names the least that it can reach.
+        memory_compression: keep the inputs and outputs of 2-D convolutions in ccv's lossy LSSC
+            code. Forward results stay exact, and gradients become approximate.
+        memory_reduction: keep ReLU masks as bits, and widened arrays in their original type.
         donate: let `step` and `apply_gradients` reuse, and so invalidate, the state passed in.
     """
     require_count("microbatches", microbatches)
@@ -79,7 +85,8 @@ def compile(
         )
     if memory_budget is not None:
         require_count("memory_budget", memory_budget)
-    steps = Steps(network, objective, updater, placement, microbatches)
+    saving = Saving(memory_compression, memory_reduction)
+    steps = Steps(network, objective, updater, placement, microbatches, saving)
     return Program(steps, signature, spec_of(arrays_in(targets)), memory_budget, donate)
 
 

@@ -7,19 +7,20 @@ matrix products, or keeps only its inputs. A `Repeat` is one segment whose every
 
 import dataclasses
 import enum
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-from jax.extend.core import jaxpr_as_fun, jaxprs_in_params, primitives
+from jax.extend.core import jaxprs_in_params, primitives
 
 from ccvjax import context
-from ccvjax.compiler.ordering import in_order
+from ccvjax.compiler.ordering import Ordering
 from ccvjax.compiler.traces import (
     PRODUCTS,
     Trace,
-    has_products,
+    has_products, is_loop,
     nested,
     product_flops,
     size_in_bytes,
@@ -51,62 +52,55 @@ class Segment:
 class Recomputation:
     """Wraps a function so that, by estimate, it holds at most `allowance` bytes of activations."""
 
-    def __init__(self, allowance: float) -> None:
-        self._allowance = allowance
+    def __init__(self, allowance: float, scale: float = 1.0) -> None:
+        """`scale` is the share of what equations save that XLA really holds: it fuses the rest."""
+        self._allowance, self._scale = allowance, scale
         # The latest trace and its plan.
-        self.plan: list[Segment] = []
         self._eqns: list[Any] = []
+        self._plan: list[Segment] = []
 
-    def __call__(self, function: Callable[..., Any], force_order: bool) -> Callable[..., Any]:
+    def __call__(self, function: Callable[..., Any], ordering: Ordering) -> Callable[..., Any]:
         def planned(*args: Any) -> Any:
             trace = Trace(function, *args)
-            self._eqns, self.plan = trace.eqns, _Planner(trace).cheapest(self._allowance)
+            self._eqns = trace.eqns
+            self._plan = _Planner(trace, self._scale).cheapest(self._allowance)
 
-            def stretch(segment: Segment) -> tuple[int, int, Callable[..., Any]]:
-                start, stop = segment.start, segment.stop
-                run = _function(trace, start, stop, segment.keep)
-                if force_order and segment.keep and not _is_loop(trace.eqns[start]):
-                    run = in_order(run, trace.active(start, stop))
+            def stretch(start: int, stop: int, keep: Keep) -> tuple[int, int, Callable[..., Any]]:
+                run = _function(trace, start, stop, keep)
+                if not is_loop(trace.eqns[start]):
+                    run = ordering.in_order(run, trace.active(start, stop))
                 return start, stop, run
 
-            return trace.run(map(stretch, self.plan))
+            return trace.run(itertools.starmap(stretch, self.decisions()))
 
         return planned
 
     def estimate(self) -> int:
-        return max(_footprints(self.plan), default=0)
+        return max(_footprints(self._plan), default=0)
 
     def decisions(self) -> tuple[tuple[int, int, Keep], ...]:
-        return tuple((s.start, s.stop, s.keep) for s in self.plan if s.keep)
+        return tuple((s.start, s.stop, s.keep) for s in self._plan if s.keep)
 
     def recomputed_scopes(self) -> Iterator[str]:
         """The named scopes of each equation that runs again."""
         for start, stop, keep in self.decisions():
             for eqn in self._eqns[start:stop]:
-                kept_whole = keep is Keep.PRODUCTS and not _is_loop(eqn) and has_products([eqn])
+                kept_whole = keep is Keep.PRODUCTS and not is_loop(eqn) and has_products([eqn])
                 for inner, _, scope in () if kept_whole else nested(eqn):
                     if keep is Keep.INPUTS or not product_flops(inner):
                         yield scope
 
 
 class _Planner:
-    def __init__(self, trace: Trace) -> None:
-        self._trace = trace
+    def __init__(self, trace: Trace, scale: float) -> None:
+        self._trace, self._scale = trace, scale
         count = len(trace.eqns)
         self._saved = trace.saved
         self._products = [has_products([eqn]) for eqn in trace.eqns]
         self._work = [_work(eqn) for eqn in trace.eqns]
-        self._loops = {i: self._loop_segment(i) for i in range(count) if _is_loop(trace.eqns[i])}
+        self._loops = {i: self._loop_segment(i) for i in range(count) if is_loop(trace.eqns[i])}
 
-        self._new_bytes = trace.saved_bytes()
-
-        changes = [0] * (count + 1)
-        for index, eqn in enumerate(trace.eqns):
-            for v in eqn.outvars:
-                changes[index] += size_in_bytes(v)
-                changes[int(min(trace.last_use.get(v, index), count))] -= size_in_bytes(v)
-        # The bytes that cross a cut after each equation.
-        self._crossing = list(itertools.accumulate(changes))
+        self._new_bytes = [scale * size for size in trace.saved_bytes()]
 
     def cheapest(self, allowance: float) -> list[Segment]:
         """The plan with the least work among those that fit, or else the smallest."""
@@ -133,13 +127,13 @@ class _Planner:
 
     def _cut(self, start: int, size: float) -> int:
         """The narrowest place to end a segment that saves at most `size` bytes."""
-        saved, places = 0, []
+        saved, places = 0.0, []
         for index in range(start, len(self._saved)):
             if index in self._loops:
                 return index
             saved += self._new_bytes[index]
             if saved > size and index > start:
-                return 1 + min(reversed(places or [index - 1]), key=self._crossing.__getitem__)
+                return 1 + min(reversed(places or [index - 1]), key=self._trace.crossing.__getitem__)
             if saved >= size / 2:
                 places.append(index)
         return len(self._saved)
@@ -149,6 +143,7 @@ class _Planner:
         inputs = set(self._trace.inputs(start, stop)).difference(self._trace.given)
         saved = frozenset().union(*(self._saved[i].variables for i in inside))
         everything = _bytes(saved) + sum(self._saved[i].inner_bytes for i in inside)
+        everything = round(self._scale * everything)
         results = {v for i in inside if self._products[i] for v in self._trace.eqns[i].outvars}
         results -= set(self._trace.outputs(start, stop)) - saved
         products = _bytes(inputs | results)
@@ -200,15 +195,10 @@ def _footprints(segments: list[Segment]) -> list[int]:
 
 
 def _function(trace: Trace, start: int, stop: int, keep: Keep) -> Callable[..., Any]:
-    if keep is Keep.ALL:
-        return trace.stretch(start, stop)
-    eqn, policy = trace.eqns[start], _POLICIES[keep]
-    if not _is_loop(eqn):
-        return jax.checkpoint(trace.stretch(start, stop), policy=policy)
-    body = eqn.params["jaxpr"]
-    copy = jax.checkpoint(jaxpr_as_fun(body), policy=policy, prevent_cse=False)
-    params = {**eqn.params, "jaxpr": jax.make_jaxpr(copy)(*body.in_avals)}
-    return trace.stretch(start, stop, [eqn.replace(params=params)])
+    policy = POLICIES[keep]
+    if is_loop(trace.eqns[start]):
+        return trace.loop(start, functools.partial(jax.checkpoint, policy=policy, prevent_cse=False))
+    return jax.checkpoint(trace.stretch(start, stop), policy=policy)
 
 
 def _is_product(primitive: Any, *_: Any, **params: Any) -> bool:
@@ -218,14 +208,10 @@ def _is_product(primitive: Any, *_: Any, **params: Any) -> bool:
 
 
 _marked = jax.checkpoint_policies.save_only_these_names(context.KEPT)
-_POLICIES = {
+POLICIES = {
     Keep.INPUTS: _marked,
     Keep.PRODUCTS: jax.checkpoint_policies.save_from_both_policies(_marked, _is_product),
 }
-
-
-def _is_loop(eqn: Any) -> bool:
-    return eqn.primitive is primitives.scan_p and eqn.params["length"] > 1
 
 
 def _work(eqn: Any) -> int:

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array
 
 from ccvjax.compiler.executable import Executable
+from ccvjax.compiler.residuals import Residuals
 from ccvjax.compiler.steps import Steps, advanced
 from ccvjax.ops.arrays import describe, is_float, widen
 from ccvjax.training.objective import TOTAL
@@ -24,12 +25,9 @@ class Tape:
 
     # What the model reported through `add_loss` and `add_metric`.
     metrics: dict[str, Array]
-    saved: list[Any]
+    residuals: Residuals
     # The parameters of that pass: the very arrays of its state, not copies.
     params: Any
-    # For each leaf of the pullback: an index into the parameters, or None for the next saved array.
-    sources: tuple[int | None, ...] = flax.struct.field(pytree_node=False)
-    pullback: Any = flax.struct.field(pytree_node=False)
     outputs: Any = flax.struct.field(pytree_node=False)
 
 
@@ -87,13 +85,9 @@ class Stages:
         (outputs, _), pullback, (collections, metrics) = self._steps.vjp(
             run, self._steps.trainable(state.params), inputs
         )
-        # Returned from `jit`, a parameter would be copied.
-        positions = {id(x): index for index, x in enumerate(jax.tree.leaves(state.params))}
-        leaves, structure = jax.tree.flatten(pullback)
-        sources = tuple(positions.get(id(x)) for x in leaves)
-        saved = [x for x, source in zip(leaves, sources, strict=True) if source is None]
+        residuals = Residuals.of(pullback, jax.tree.leaves(state.params))
         specs, output_structure = jax.tree.flatten(spec_of(outputs))
-        tape = Tape(metrics, saved, None, sources, structure, (tuple(specs), output_structure))
+        tape = Tape(metrics, residuals, None, (tuple(specs), output_structure))
         state = self._steps.placement.settled(advanced(state, collections))
         return state.collections, state.key, outputs, tape
 
@@ -107,10 +101,7 @@ class Stages:
         wanted: tuple[int, ...],
     ) -> tuple[Any, tuple[Any, ...]]:
         self._steps.network.check_parameters(tape.params)
-        saved, weights = iter(tape.saved), jax.tree.leaves(tape.params)
-        pullback = tape.pullback.unflatten(
-            next(saved) if i is None else weights[i] for i in tape.sources
-        )
+        pullback = tape.residuals.pullback(jax.tree.leaves(tape.params))
         cotangents = _cotangents(output_grads, *tape.outputs)
         grads, input_grads = pullback((cotangents, jnp.float32(added_losses)))
         grads = jax.tree.map(widen, grads)

@@ -12,9 +12,8 @@ from jaxtyping import Array
 from ccvjax import context
 from ccvjax.compiler.microbatches import over_microbatches
 from ccvjax.compiler.network import Network
-from ccvjax.compiler.ordering import with_checkpoints_in_order
 from ccvjax.compiler.placement import Placement
-from ccvjax.compiler.recomputation import Recomputation
+from ccvjax.compiler.saving import Saving
 from ccvjax.compiler.scopes import LOSS, UPDATE, scope_of
 from ccvjax.layers.reporting import Term
 from ccvjax.ops.arrays import widen
@@ -34,16 +33,11 @@ class Steps:
     updater: Updater | None
     placement: Placement
     microbatches: int
-    recomputation: Recomputation | None = None
+    saving: Saving
 
     def vjp(self, function: Callable[..., Any], *args: Any) -> tuple[Any, Any, Any]:
         """`jax.vjp` with `has_aux`, under the options that save memory."""
-        force_order = self.network.platform() == "cpu"
-        if force_order and any(call.recomputed for call in self.network.survey.calls):
-            function = with_checkpoints_in_order(function)
-        if self.recomputation:
-            function = self.recomputation(function, force_order)
-        return jax.vjp(function, *args, has_aux=True)
+        return jax.vjp(self.saving.applied(function, self.network), *args, has_aux=True)
 
     def init(self, key: Array, given: dict[str, Any]) -> State:
         variables = {**self.network.init(key), **given}

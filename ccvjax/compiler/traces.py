@@ -2,18 +2,22 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn, Var, jaxprs_in_params, primitives
+from jax.extend.core import JaxprEqn, Var, jaxpr_as_fun, jaxprs_in_params, primitives
 
 from ccvjax.ops.arrays import is_float
 
 PRODUCTS = (primitives.dot_general_p, primitives.conv_general_dilated_p)
 # A loop of traced length does not say how often it runs.
 _GUESSED_TRIPS = 8
+
+# Each stands in for the equations from `start` up to `stop`: (start, stop, function), in order.
+Stretches = Iterable[tuple[int, int, Callable[..., Any]]]
 
 
 def size_in_bytes(value: Any) -> int:
@@ -55,8 +59,19 @@ def product_flops(eqn: JaxprEqn) -> int:
     return 2 * depth * eqn.outvars[0].aval.size
 
 
+def is_loop(eqn: JaxprEqn) -> bool:
+    return eqn.primitive is primitives.scan_p and eqn.params["length"] > 1
+
+
 def has_products(eqns: Iterable[JaxprEqn]) -> bool:
     return any(inner.primitive in PRODUCTS for eqn in eqns for inner, _, _ in nested(eqn))
+
+
+def _makes_keys(eqn: JaxprEqn) -> bool:
+    """Whether all results are keys, or the few integers that keys are made from."""
+    return not eqn.effects and all(
+        not is_float(v.aval) and size_in_bytes(v) <= 4096 for v in eqn.outvars
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +86,8 @@ class Saved:
 class Trace:
     """`function(*args)`, without the equations that no result needs."""
 
-    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
+    def __init__(self, function: Callable[..., Any], *args: Any, is_outermost: bool = True) -> None:
+        self.is_outermost = is_outermost
         closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
         self._jaxpr = closed.jaxpr
         self._results = jax.tree.structure(shapes)
@@ -84,7 +100,14 @@ class Trace:
             if eqn.effects or needed.intersection(eqn.outvars):
                 live.append(eqn)
                 needed.update(variables(eqn.invars))
-        self.eqns: list[JaxprEqn] = live[::-1]
+        self.eqns: list[JaxprEqn] = []
+        for eqn in reversed(live):
+            if _makes_keys(eqn) and self.given.keys() >= set(inputs := variables(eqn.invars)):
+                # A key that left a custom gradient would get a tangent, which JAX cannot pass on.
+                values = self._function_of([eqn], inputs, eqn.outvars)(*map(self.given.get, inputs))
+                self.given.update(zip(eqn.outvars, values, strict=True))
+            else:
+                self.eqns.append(eqn)
         for index in reversed(range(len(self.eqns))):
             for variable in variables(self.eqns[index].invars):
                 self.last_use.setdefault(variable, index)
@@ -103,26 +126,56 @@ class Trace:
         """Which of the `inputs` have a gradient."""
         return [v in self._differentiated for v in self.inputs(start, stop)]
 
+    def is_held_anyway(self, variable: Var) -> bool:
+        """Whether it is a parameter or an input, and not an activation or the carry of a loop."""
+        carried = not self.is_outermost and variable.aval in [v.aval for v in self._jaxpr.outvars]
+        return variable in self.given and not carried
+
+    @functools.cached_property
+    def crossing(self) -> list[int]:
+        """The bytes that cross a cut after each equation."""
+        changes = [0] * (len(self.eqns) + 1)
+        for index, eqn in enumerate(self.eqns):
+            for v in eqn.outvars:
+                changes[index] += size_in_bytes(v)
+                changes[int(min(self.last_use.get(v, index), len(self.eqns)))] -= size_in_bytes(v)
+        return list(itertools.accumulate(changes))
+
     def outputs(self, start: int, stop: int) -> list[Var]:
         made = (v for eqn in self.eqns[start:stop] for v in eqn.outvars)
         return [v for v in made if self.last_use.get(v, -1) >= stop]
 
     def stretch(self, start: int, stop: int, eqns: Sequence[JaxprEqn] = ()) -> Callable[..., Any]:
         """The function from `inputs` to `outputs`. `eqns` stand in for the equations there."""
-        part = self._jaxpr.replace(
-            constvars=[],
-            invars=self.inputs(start, stop),
-            outvars=self.outputs(start, stop),
-            eqns=list(eqns or self.eqns[start:stop]),
-        )
+        ends = self.inputs(start, stop), self.outputs(start, stop)
+        return self._function_of(eqns or self.eqns[start:stop], *ends)
+
+    def _function_of(
+        self, eqns: Sequence[JaxprEqn], inputs: Sequence[Var], outputs: Sequence[Var]
+    ) -> Callable[..., Any]:
+        part = self._jaxpr.replace(constvars=[], invars=inputs, outvars=outputs, eqns=list(eqns))
         return lambda *values: jax.core.eval_jaxpr(part, [], *values)
 
-    def run(self, stretches: Iterable[tuple[int, int, Callable[..., Any]]]) -> Any:
-        """The traced function's result, from stretches that cover all its equations."""
+    def loop(self, index: int, wrap: Callable[..., Any]) -> Callable[..., Any]:
+        """The loop at `index`, with `wrap(body)` for its body."""
+        eqn = self.eqns[index]
+        body = eqn.params["jaxpr"]
+        params = {**eqn.params, "jaxpr": jax.make_jaxpr(wrap(jaxpr_as_fun(body)))(*body.in_avals)}
+        return self.stretch(index, index + 1, [eqn.replace(params=params)])
+
+    def run(self, stretches: Stretches) -> Any:
+        """The traced function's result, with some of its equations replaced."""
         values = dict(self.given)
-        for start, stop, function in stretches:
+
+        def run(start: int, stop: int, function: Callable[..., Any]) -> None:
             results = function(*(values[v] for v in self.inputs(start, stop)))
             values.update(zip(self.outputs(start, stop), results, strict=True))
+
+        done = 0
+        for start, stop, function in stretches:
+            run(done, start, self.stretch(done, start))
+            run(start, done := stop, function)
+        run(done, len(self.eqns), self.stretch(done, len(self.eqns)))
         return self._results.unflatten(
             values[v] if isinstance(v, Var) else jax.numpy.asarray(v.val, v.aval.dtype)
             for v in self._jaxpr.outvars
@@ -164,3 +217,22 @@ class Trace:
 
         jax.make_jaxpr(look)(*(v.aval for v in inputs))
         return found[0]
+
+
+def rewritten(
+    function: Callable[..., Any], replace: Callable[[Trace], Stretches], is_outermost: bool = True
+) -> Callable[..., Any]:
+    """`function` with the stretches that `replace` gives, in the bodies of its loops too."""
+
+    def run(*args: Any) -> Any:
+        trace = Trace(function, *args, is_outermost=is_outermost)
+        stretches = list(replace(trace))
+        replaced = {index for start, stop, _ in stretches for index in range(start, stop)}
+        stretches += [
+            (index, index + 1, trace.loop(index, lambda body: rewritten(body, replace, False)))
+            for index, eqn in enumerate(trace.eqns)
+            if is_loop(eqn) and index not in replaced
+        ]
+        return trace.run(sorted(stretches, key=lambda stretch: stretch[0]))
+
+    return run

@@ -59,7 +59,7 @@ def test_backward_has_no_second_forward_and_skips_what_is_not_wanted():
     assert program.backward(state, tape, params=False)[0].grads is None
     kernel = state.params["head"]["kernel"]
     assert tape.params["head"]["kernel"] is kernel
-    assert all(x.shape != kernel.shape for x in tape.saved)
+    assert all(x.shape != kernel.shape for x in jax.tree.leaves(tape.residuals))
 
 
 def test_chosen_inputs_get_gradients_and_integers_none():
