@@ -30,7 +30,10 @@ def lossless(ordering: Ordering, trace: Trace) -> Stretches:
         active = trace.active(*span)
         if _is_relu(eqn) and any(active) and trace.outputs(*span):
             yield *span, ordering.in_order(lambda x: [_relu(x)], active, _as_bits)
-        elif originals.keys() & variables(eqn.invars) and originals.keys() & trace.saved_by(index).variables:
+        elif (
+            originals.keys() & variables(eqn.invars)
+            and originals.keys() & trace.saved_by(index).variables
+        ):
             types = [originals.get(v) for v in trace.inputs(*span)]
             yield *span, ordering.in_order(trace.stretch(*span), active, _narrowing(types))
 
@@ -52,7 +55,9 @@ def _narrowing(types: list[Any]) -> Callable[[Array, int | None], Any]:
 
 
 def _is_relu(eqn: JaxprEqn) -> bool:
-    names = [inner.params.get("name") for body in jaxprs_in_params(eqn.params) for inner in body.eqns]
+    names = [
+        inner.params.get("name") for body in jaxprs_in_params(eqn.params) for inner in body.eqns
+    ]
     return eqn.primitive is primitives.custom_jvp_call_p and names == ["relu"]
 
 
@@ -79,11 +84,15 @@ def lossy(ordering: Ordering, in_convolution: Callable[[str], bool], trace: Trac
             return False
         return any(in_convolution(scope) for _, _, scope in nested(eqn))
 
-    def narrowest(start: int, stop: int) -> int:
-        return 1 + min(range(start, stop), key=trace.crossing.__getitem__)
+    def end_after(index: int, following: int) -> int:
+        between = range(index, following)
+        if following < len(trace.eqns) and is_convolution(trace.eqns[following]):
+            return 1 + min(between, key=trace.crossing.__getitem__)
+        on_images = (i for i in between if any(map(_is_image, trace.eqns[i].invars)))
+        return 1 + max(on_images, default=index)
 
     costly = [i for i, eqn in enumerate(trace.eqns) if is_loop(eqn) or has_products([eqn])]
-    ends = [narrowest(*pair) for pair in itertools.pairwise([*costly, len(trace.eqns)])]
+    ends = [end_after(*pair) for pair in itertools.pairwise([*costly, len(trace.eqns)])]
     for index, start, stop in zip(costly, [0, *ends], ends, strict=False):
         if is_convolution(trace.eqns[index]) and any(active := trace.active(start, stop)):
             rows = next(filter(_is_image, trace.eqns[index].outvars)).aval.shape[0]

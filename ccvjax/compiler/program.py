@@ -118,6 +118,11 @@ class Program:
         return self._network.model
 
     @property
+    def input_spec(self) -> tuple[Any, ...]:
+        """The shapes and types of the example inputs."""
+        return self._signature.specs
+
+    @property
     def output_spec(self) -> Any:
         """The shapes and types of the outputs for the example inputs."""
         return self._network.survey.outputs

@@ -13,14 +13,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-from jax.extend.core import jaxprs_in_params, primitives
+from jax.extend.core import jaxprs_in_params
 
 from ccvjax import context
 from ccvjax.compiler.ordering import Ordering
 from ccvjax.compiler.traces import (
     PRODUCTS,
     Trace,
-    has_products, is_loop,
+    has_products,
+    is_loop,
     nested,
     product_flops,
     size_in_bytes,
@@ -133,7 +134,9 @@ class _Planner:
                 return index
             saved += self._new_bytes[index]
             if saved > size and index > start:
-                return 1 + min(reversed(places or [index - 1]), key=self._trace.crossing.__getitem__)
+                return 1 + min(
+                    reversed(places or [index - 1]), key=self._trace.crossing.__getitem__
+                )
             if saved >= size / 2:
                 places.append(index)
         return len(self._saved)
@@ -197,7 +200,9 @@ def _footprints(segments: list[Segment]) -> list[int]:
 def _function(trace: Trace, start: int, stop: int, keep: Keep) -> Callable[..., Any]:
     policy = POLICIES[keep]
     if is_loop(trace.eqns[start]):
-        return trace.loop(start, functools.partial(jax.checkpoint, policy=policy, prevent_cse=False))
+        return trace.loop(
+            start, functools.partial(jax.checkpoint, policy=policy, prevent_cse=False)
+        )
     return jax.checkpoint(trace.stretch(start, stop), policy=policy)
 
 

@@ -25,7 +25,9 @@ class Residuals:
 
     def pullback(self, known: Sequence[Any]) -> Any:
         saved = iter(self.saved)
-        return self.structure.unflatten(next(saved) if i is None else known[i] for i in self.sources)
+        return self.structure.unflatten(
+            next(saved) if i is None else known[i] for i in self.sources
+        )
 
 
 @flax.struct.dataclass

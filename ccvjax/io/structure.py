@@ -46,7 +46,7 @@ def structure_of(model: Any) -> Structure:
     if model is None:
         return Structure(None, {})
     if hasattr(type(model), "output_spec"):
-        return Structure(model.model, _traced(model.model, model._signature.specs))
+        return Structure(model.model, _traced(model.model, model.input_spec))
     model = as_module(model)
     bound = (layer for layer in modules_in(model.bind({})) if layer.scope is not None)
     return Structure(model, {"/".join(layer.path): _seen(layer) for layer in bound})

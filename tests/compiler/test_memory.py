@@ -42,7 +42,9 @@ def test_checkpoints_nest_in_three_states():
 @pytest.mark.parametrize("options", [{"checkpoint": True}, {}], ids=["by layer", "by budget"])
 def test_recomputation_changes_no_number(options):
     def model(**options):
-        noisy = [cx.Sequential([block(), L.BatchNorm(), L.Dropout(0.2)], **options) for _ in range(4)]
+        noisy = [
+            cx.Sequential([block(), L.BatchNorm(), L.Dropout(0.2)], **options) for _ in range(4)
+        ]
         return cx.Sequential(noisy)
 
     plain, state = started(model(), X)
@@ -104,7 +106,9 @@ def test_a_budget_holds_for_new_shapes_and_under_jit():
 
 def test_reduction_is_lossless_with_one_bit_masks_and_narrow_originals():
     frozen = L.Repeat(cx.Sequential([L.Dense(64), L.ReLU(), L.Dropout(0.1)]), 12, trainable=False)
-    model = cx.Sequential([L.Dense(64), nn.relu, frozen, L.Cast(jnp.float16), L.Cast(jnp.float32), L.Dense(3)])
+    model = cx.Sequential(
+        [L.Dense(64), nn.relu, frozen, L.Cast(jnp.float16), L.Cast(jnp.float32), L.Dense(3)]
+    )
     (plain, state), (reduced, _) = (started(model, X, memory_reduction=on) for on in (False, True))
     assert_close(reduced.step(state, X, Y), plain.step(state, X, Y), 1e-6)
     values = 2048 * 64
@@ -117,7 +121,9 @@ def conv_unit():
     return cx.Sequential([L.Conv(8, (3, 3), padding="same"), L.BatchNorm(), L.ReLU()])
 
 
-@pytest.mark.parametrize("middle", [conv_unit(), L.Repeat(conv_unit(), 2)], ids=["unrolled", "Repeat"])
+@pytest.mark.parametrize(
+    "middle", [conv_unit(), L.Repeat(conv_unit(), 2)], ids=["unrolled", "Repeat"]
+)
 def test_compression_keeps_the_forward_pass_and_the_gradients_direction(middle):
     x, y = normal(0, 16, 12, 12, 2), Y[:16]
     model = cx.Sequential([conv_unit(), middle, L.MaxPool((2, 2)), L.Flatten(), L.Dense(3)])

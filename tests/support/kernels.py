@@ -129,18 +129,23 @@ def assert_lowers(fn, platform, *args):
     return text
 
 
+def h100_mesh(devices):
+    """H100s that can be compiled for, but run nothing."""
+    if importlib.util.find_spec("jax_cuda13_plugin") is None:
+        pytest.skip("needs jax-cuda13-plugin")
+    topology = topologies.get_topology_desc(
+        "", "cuda", target_config=H100, topology=f"1x1x{devices}"
+    )
+    return jax.sharding.Mesh(np.array(topology.devices), ("data",))
+
+
 def compile_for_h100(fn, *args, devices=1, specs=None):
     """The executable of `fn` for H100s, and the assembler's report on each of its kernels.
 
     `specs` has a `PartitionSpec` over the axis "data" for each argument; the default replicates.
     From jax 0.12 on, a kernel that this process has compiled before gives no report.
     """
-    if importlib.util.find_spec("jax_cuda13_plugin") is None:
-        pytest.skip("needs jax-cuda13-plugin")
-    topology = topologies.get_topology_desc(
-        "", "cuda", target_config=H100, topology=f"1x1x{devices}"
-    )
-    mesh = jax.sharding.Mesh(np.array(topology.devices), ("data",))
+    mesh = h100_mesh(devices)
 
     def placed(tree, spec):
         sharding = jax.NamedSharding(mesh, spec)

@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV ?= .venv
+PYTEST_ARGS ?=
+BENCH_ARGS ?=
+RUN = $(VENV)/bin/python
+
+.PHONY: demo test lint bench test-gpu bench-gpu
+.PRECIOUS: $(VENV)/with-%
+
+demo: $(VENV)/with-nothing
+	$(RUN) -m ccvjax demo
+
+test: $(VENV)/with-test
+	JAX_PLATFORMS=cpu $(RUN) -m pytest -q -n auto --maxprocesses 8 --dist loadfile $(PYTEST_ARGS)
+
+lint: $(VENV)/with-lint
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
+	$(VENV)/bin/lint-imports
+
+bench: $(VENV)/with-bench
+	JAX_PLATFORMS=cpu $(RUN) -m benchmarks $(BENCH_ARGS)
+
+test-gpu: $(VENV)/with-test $(VENV)/with-cuda
+	JAX_PLATFORMS=cuda $(RUN) -m pytest -q tests/ops tests/pallas tests/conformance $(PYTEST_ARGS)
+
+# JAX would otherwise take most of the card's memory, and leave none for PyTorch.
+bench-gpu: $(VENV)/with-bench $(VENV)/with-cuda
+	JAX_PLATFORMS=cuda XLA_PYTHON_CLIENT_PREALLOCATE=false \
+		$(RUN) -m benchmarks $(or $(BENCH_ARGS),attention segmented detection)
+
+$(RUN):
+	$(PYTHON) -m venv $(VENV)
+
+# Installs the package with one extra.
+$(VENV)/with-%: pyproject.toml | $(RUN)
+	$(RUN) -m pip install -q -e ".$(if $(filter nothing,$*),,[$*])"
+	touch $@
