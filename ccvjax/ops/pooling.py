@@ -79,7 +79,7 @@ def avg_pool(
     """
     x = as_float(x)
     sliding = pool_window(spatial_shape(x), window, strides, padding)
-    ones = np.ones((*sliding.size, 1, x.shape[-1]), np.float32)
+    ones = jnp.ones((*sliding.size, 1, x.shape[-1]), jnp.float32)
     sliced = depthwise.lowering(x, ones, sliding)
 
     def mean(sums: Callable[[Array], Array]) -> Callable[[Array], Array]:
@@ -156,7 +156,9 @@ def _stages(window: Window) -> list[Window]:
     rank = len(window.size)
     unit = unit_window(rank)
     return [
-        Window(*((*u[:axis], w[axis], *u[axis + 1 :]) for u, w in zip(unit, window, strict=True)))
+        Window._make(
+            ((*u[:axis], w[axis], *u[axis + 1 :]) for u, w in zip(unit, window, strict=True))
+        )
         for axis in range(rank)
     ]
 
@@ -181,8 +183,8 @@ def _sliced_max(x: Array, window: Window) -> Array:
         g /= ties
         for stage, bits, x in reversed(list(zip(stages, winners, [*args, *winners], strict=False))):
             phases = phases_of(stage, x.shape[1:-1])
-            flags = np.where(phases.positions < 0, 0, 1 << phases.positions.clip(0))
-            flags = phases.spread(flags[..., None].astype(bits.dtype))
+            table = np.where(phases.positions < 0, 0, 1 << phases.positions.clip(0))
+            flags = phases.spread(jnp.asarray(table[..., None].astype(bits.dtype)))
             terms = zip(flags, phases.taps(bits), phases.taps(g), strict=True)
             g = phases.join(_total(jnp.where(won & flag, share, 0) for flag, won, share in terms))
         return (g,)

@@ -150,8 +150,8 @@ def padding_pairs(padding: Any, rank: int) -> Pairs:
 
 
 def pad_spatial(x: Array, padding: Sequence[Sequence[int]], value: float = 0) -> Array:
-    """Pads each spatial axis by `(before, after)` or `(before, after, between)`. Negative crops."""
-    config = [(*pad, 0)[:3] for pad in ((0, 0), *padding, (0, 0))]
+    """Pads each spatial axis by `(before, after)`. A negative width crops."""
+    config = [(before, after, 0) for before, after in ((0, 0), *padding, (0, 0))]
     return lax.pad(x, x.dtype.type(value), config) if any(map(any, config)) else x
 
 
