@@ -79,8 +79,9 @@ def avg_pool(
     """
     x = as_float(x)
     sliding = pool_window(spatial_shape(x), window, strides, padding)
-    ones = jnp.ones((*sliding.size, 1, x.shape[-1]), jnp.float32)
-    sliced = depthwise.lowering(x, ones, sliding)
+    # On the host, since `shard_map` cannot close over a sharded array.
+    ones = np.ones((*sliding.size, 1, x.shape[-1]), np.float32)
+    sliced = depthwise.lowering(x, ones, sliding)  # type: ignore[arg-type]
 
     def mean(sums: Callable[[Array], Array]) -> Callable[[Array], Array]:
         counts = _real_elements(sliding, x.shape[1:-1]).astype(np.float32)
