@@ -104,7 +104,7 @@ class Limits(NamedTuple):
     def visible(
         self,
         key: Array,
-        first_key: Array,
+        first_key: Any,
         per_query: Callable[[Any], Array],
         per_key: Callable[[Any], Array],
     ) -> Array:
@@ -139,10 +139,10 @@ def schedule(pattern: Pattern, queries: int, keys: int, query_tile: int, key_til
     if ranges.gapped is not None:
         full &= ~by_tile(ranges.gapped).any(3)
 
-    ids = [x.astype(jnp.int32) for x in pattern.segments()] or [None, None]
+    ids: Any = [x.astype(jnp.int32) for x in pattern.segments()] or [None, None]
     # Without segments or a window a range starts at 0, or else it also stops there.
     bounded = pattern.window is not None or ranges.gapped is not None
-    tables = ranges.start if bounded else None, ranges.stop, *ids
+    tables: Any = ranges.start if bounded else None, ranges.stop, *ids
     limits = jax.tree.map(lambda x: padded(x, 1, max(query_tile, key_tile)), Limits(*tables))
     return Schedule(limits, _tile_span(touched, full), _tile_span(touched.mT, full.mT))
 

@@ -74,16 +74,17 @@ def test_empty_axes(backend):
     assert attention(Q[:0], K[:0], V[:0]).shape == (0, 3, 4, 2)
 
 
-def choice(length, depth=64, dtype=jnp.float32, **options):
+def choice(length, depth=64, dtype=jnp.float32, queries=None):
     x = Spec((1, length, 4, depth), dtype)
     with context.taking_notes() as notes:
-        jax.eval_shape(lambda x: ops.attention(x, x, x, **options), x)
+        jax.eval_shape(lambda x: ops.attention(x[:, :queries], x, x), x)
     return notes.choices[0]
 
 
 def test_the_choice_goes_by_size_and_says_why():
     assert choice(16).backend == "reference"
     assert choice(1000).lowering == "tiles"
+    assert choice(1000, queries=1).lowering == "cache in place"
     with cx.backend("pallas", "cuda"):
         wide = choice(1000, 256, jnp.bfloat16)
     assert wide.lowering == "tiles"

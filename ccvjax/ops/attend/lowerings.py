@@ -15,8 +15,10 @@ from ccvjax.pallas.attention import sizes
 from ccvjax.pallas.requirements import gpu_obstacle, tpu_obstacle
 from ccvjax.tiling.key_ranges import Pattern
 
-# Up to this many scores fit the cache whole, and loops would only add their overhead.
+# Up to this many scores fit the processor's cache whole, and loops would only add overhead.
 FEW_SCORES = 2**17
+# Up to this many elements, copying a cache costs less than the checks that avoid the copy.
+SMALL_CACHE = 2**14
 
 _reference = jax.jit(reference, static_argnames="scale")
 
@@ -70,7 +72,7 @@ def lowerings(
             "cache in place",
             with_gradient(plain, forward, backward, inference=decode),
             cannot=None if few_queries else "it is for a few queries and many keys",
-            slower=unless_cpu(),
+            slower="the cache is small" if k.size <= SMALL_CACHE else unless_cpu(),
         ),
         Lowering(
             "xla",

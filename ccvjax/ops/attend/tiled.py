@@ -75,7 +75,7 @@ def forward(
         def tile(columns: Run) -> tuple[Array, Array, Any]:
             addend = visibility.addend(group, rows, columns, wide)
             k_tile, v_tile = group.of_keys(k, columns), group.of_keys(v, columns)
-            sees = True
+            sees: Any = True
             if visibility.has_padding:
                 sees = _in_use(addend, 2)
                 k_tile, v_tile = _zeroed((k_tile, v_tile), _in_use(addend, 1))
@@ -135,7 +135,7 @@ def _softmax_sums(
         peak = sweep(highest, start, stop * attempts, tiling.keys, keys, zeros - jnp.inf)
         shift = jnp.where(jnp.isfinite(peak), peak, 0)
 
-        def accumulate(columns: Run, sums: tuple[Array, ...]) -> tuple[Array, ...]:
+        def accumulate(columns: Run, sums: Any) -> Any:
             scores, v_tile, sees = tile(columns)
             weights = jnp.exp(scores - shift)
             return (

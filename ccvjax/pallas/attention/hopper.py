@@ -196,7 +196,7 @@ def _key_gradients(work: Work, limits: Limits, *, scale: float, heads: int) -> l
     (k, v), (queries, cotangents) = work.resident, work.streams
     shape = ROWS, queries.buffers[0].shape[1]
 
-    def step(_: Any, tile: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+    def step(_: Any, tile: Array, carry: Any) -> Any:
         load, dk, dv = carry
         q, log_total = queries.take(load)
         scores = _masked(work, limits, _scores(k, q), tile, 1)
@@ -275,7 +275,8 @@ def _aligned(x: Array) -> Array:
 
 
 def _read(vector: Ref, shape: tuple[int, ...], axis: int) -> Array:
-    return _spread(plgpu.load(vector, layout=ALONG[axis], optimized=False), shape, axis)
+    values = plgpu.load(vector, layout=ALONG[axis], optimized=False)  # type: ignore[call-arg]
+    return _spread(values, shape, axis)
 
 
 def _spread(vector: Array, shape: tuple[int, ...], axis: int) -> Array:

@@ -5,6 +5,7 @@ that it can see stream past. One warpgroup only issues TMA loads, and two comput
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -58,7 +59,7 @@ class Ring:
 
     def drain(self, loads: Array) -> None:
         for stage in range(self.stages):
-            pl.when(stage < loads)(lambda stage=stage: plgpu.barrier_wait(self.freed.at[stage]))
+            pl.when(stage < loads)(functools.partial(plgpu.barrier_wait, self.freed.at[stage]))
 
     def take(self, number: Array) -> list[Ref]:
         plgpu.barrier_wait(self.filled.at[self.stage(number)])
@@ -174,7 +175,7 @@ def run(
             number, example, head, first_row, span, first_load = piece
             first_row += warpgroup * ROWS
             mine = [x.at[pl.ds(warpgroup * ROWS, ROWS)] for x in held.take(number)]
-            rows, turn = pl.ds(first_row, ROWS), Turn(turns, warpgroup)
+            rows, turn = pl.Slice(first_row, ROWS), Turn(turns, warpgroup)
             part = Work(example, head, rows, span, mine, rings, first_load, turn)
             results = compute(part, *tables)
             held.release(number)
@@ -199,7 +200,9 @@ def run(
 
     inputs, structure = jax.tree.flatten((resident, streams, spans, tables))
     return gpu_kernel(
-        lambda *refs: body(structure.unflatten(refs[: len(inputs)]), *refs[len(inputs) :]),
+        lambda *refs: body(
+            jax.tree.unflatten(structure, refs[: len(inputs)]), *refs[len(inputs) :]
+        ),
         interpret=interpret,
         out_type=tuple(outputs),
         scratch_types=_scratch(resident, streams, outputs, tile, interpret),

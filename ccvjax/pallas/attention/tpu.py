@@ -19,7 +19,7 @@ from jaxtyping import Array
 from ccvjax.pallas.attention.sizes import tpu_tile
 from ccvjax.pallas.attention.softmax import first_peaks, softmax_end, softmax_step, weights_of
 from ccvjax.pallas.launch import tpu_kernel
-from ccvjax.tiling.key_ranges import Pattern, Schedule, TileSpan, padded, schedule
+from ccvjax.tiling.key_ranges import Limits, Pattern, Schedule, TileSpan, padded, schedule
 
 Ref = Any
 
@@ -138,7 +138,8 @@ def backward(
         outputs=[k_rows, v_rows],
         scratch=[(size, depth), (size, value)],
     )
-    return dq.transpose(0, 3, 1, 2)[:, :queries], *(x.swapaxes(1, 2)[:, :keys] for x in (dk, dv))
+    dq, dk, dv = dq.transpose(0, 3, 1, 2), dk.swapaxes(1, 2), dv.swapaxes(1, 2)
+    return dq[:, :queries], dk[:, :keys], dv[:, :keys]
 
 
 def _zero(_: Any, *sums: Ref) -> None:
@@ -165,13 +166,11 @@ def _run(
     heads_per_block = query_heads // heads
     spans = plan.query_tiles if by_keys else plan.key_tiles
     *of_queries, k_ids = plan.limits
-    limits = plan.limits._make(
-        [
-            *(None if x is None else Operand(x[:, None, None], False, 3) for x in of_queries),
-            None if k_ids is None else Operand(k_ids[:, None, :, None], True, 2),
-        ]
-    )
-    tables, structure = jax.tree.flatten(limits, lambda x: isinstance(x, Operand))
+    limits = [
+        *(None if x is None else Operand(x[:, None, None], False, 3) for x in of_queries),
+        None if k_ids is None else Operand(k_ids[:, None, :, None], True, 2),
+    ]
+    tables = [x for x in limits if x is not None]
 
     def span_of(example: Array, block: Array, refs: Sequence[Ref]) -> TileSpan:
         index = example * blocks + block if spans.start.shape[0] > 1 else block
@@ -186,7 +185,7 @@ def _run(
             span = span_of(example, block, refs)
             # Past its last tile a block asks for the same one again, which is not fetched twice.
             tile = jnp.minimum(span.start + turn, span.stop - 1)
-            position = block if operand.of_keys == by_keys else tile
+            position: Any = block if operand.of_keys == by_keys else tile
             position = position if shape[operand.axis] > size else 0
             head = lax.div(head * heads_per_block + member, query_heads // shape[1])
             inner = (position, 0) if operand.axis == 2 else (0, position)
@@ -207,9 +206,9 @@ def _run(
         def hide(scores: Array) -> Array:
             key = lax.broadcasted_iota(jnp.int32, scores.shape, 0)
             first_key = (block if by_keys else tile) * size
-            visible = structure.unflatten(table_refs).visible(
-                key, first_key, *[lambda x: x[...]] * 2
-            )
+            loaded = (ref[...] for ref in table_refs)
+            here: Any = [None if x is None else next(loaded) for x in limits]
+            visible = Limits(*here).visible(key, first_key, lambda x: x, lambda x: x)
             return jnp.where(visible, scores, -jnp.inf)
 
         pl.when((member == 0) & (turn == 0))(lambda: begin(input_refs, *sums))
@@ -217,7 +216,7 @@ def _run(
         pl.when((tile < span.stop) & ~span.is_full(tile))(lambda: step(hide, input_refs, *sums))
 
         @pl.when((member == heads_per_block - 1) & (tile == span.stop - 1))
-        def _() -> None:
+        def store() -> None:
             for ref, result in zip(output_refs, end(*sums), strict=True):
                 ref[...] = result.astype(ref.dtype)
 
@@ -234,7 +233,7 @@ def _run(
             scratch_shapes=[pltpu.VMEM(shape, jnp.float32) for shape in scratch],
         ),
         compiler_params=pltpu.CompilerParams(
-            dimension_semantics=["parallel"] * 3 + ["arbitrary"] * 2
+            dimension_semantics=("parallel", "parallel", "parallel", "arbitrary", "arbitrary")
         ),
     )(*(x.reshape(-1) for x in spans), *(x.array for x in operands))
 
