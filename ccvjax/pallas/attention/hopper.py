@@ -82,7 +82,7 @@ def backward(
     queries, keys = q.shape[1], k.shape[1]
     q, k, v, g = map(_aligned, (q, k, v, g))
     log_total, delta = padded(log_total, 2, BLOCK, jnp.inf), padded(delta, 2, BLOCK)
-    launch = functools.partial(run, workers=worker_count(pattern, interpret), interpret=interpret)
+    launch = functools.partial(run, interpret=interpret)
 
     plan = schedule(pattern, queries, keys, BLOCK, KEY_TILE)
     (dq,) = launch(
@@ -93,6 +93,7 @@ def backward(
         outputs=[jax.ShapeDtypeStruct(q.shape, q.dtype)],
         spans=plan.key_tiles,
         tile=KEY_TILE,
+        workers=worker_count(pattern, interpret),
         backwards=True,
     )
 
@@ -107,6 +108,8 @@ def backward(
         outputs=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (k, v)],
         spans=plan.query_tiles,
         tile=query_tile,
+        # With segments, the masks leave no registers for a loop over pieces.
+        workers=worker_count(pattern, interpret) if pattern.q_segments is None else None,
         backwards=False,
     )
     return dq[:, :queries], dk[:, :keys], dv[:, :keys]

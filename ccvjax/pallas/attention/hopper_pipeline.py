@@ -156,7 +156,10 @@ def run(
                 step(Piece(number, example, head, block * BLOCK, span, loads))
                 return loads + (span.stop - span.start) * heads_per_piece
 
-            return lax.fori_loop(0, count, advance, jnp.int32(0))
+            zero = jnp.int32(0)
+            if thread_blocks == pieces:
+                return advance(zero, zero)
+            return lax.fori_loop(0, count, advance, zero)
 
         def load(piece: Piece) -> None:
             number, example, head, first_row, span, first_load = piece
