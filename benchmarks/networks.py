@@ -103,13 +103,13 @@ class _TorchBlock(torch.nn.Module):
         return x + down(torch.nn.functional.gelu(up(self.norms[1](x))))
 
 
-def residual_net(blocks: int, channels: int) -> cx.Sequential:
-    def unit() -> list[Any]:
-        return [L.Conv(channels, (3, 3), padding="same", use_bias=False), L.BatchNorm()]
+def residual_net(blocks: int, channels: int, stride: int = 1) -> cx.Sequential:
+    def unit(stride: int = 1) -> list[Any]:
+        return [L.Conv(channels, (3, 3), stride, padding="same", use_bias=False), L.BatchNorm()]
 
     def block() -> cx.Model:
         x = cx.Input()
         return cx.Model(x, L.ReLU()(x + cx.Sequential([*unit(), L.ReLU(), *unit()])(x)))
 
     body = [block() for _ in range(blocks)]
-    return cx.Sequential([*unit(), L.ReLU(), *body, lambda x: x.mean((1, 2)), L.Dense(10)])
+    return cx.Sequential([*unit(stride), L.ReLU(), *body, lambda x: x.mean((1, 2)), L.Dense(10)])

@@ -16,6 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 BACKENDS = ("reference", "xla", "pallas", "cudnn")
 PLATFORMS = ("cpu", "cuda", "tpu")
 KEPT = "ccvjax_kept"
+OVERCOUNTED = "needs_one_in_"
 
 T = TypeVar("T")
 
@@ -112,6 +113,11 @@ def platform() -> str:
 def kept(tree: T) -> T:
     """Saves arrays for the backward pass where `checkpoint=False` interrupts a recomputed part."""
     return keep(tree) if current().recompute is False else tree
+
+
+def overcounted(times: int) -> contextlib.AbstractContextManager[Any]:
+    """Tells `explain()` that the products traced inside do `times` the work that is needed."""
+    return jax.named_scope(f"{OVERCOUNTED}{times}")
 
 
 def keep(tree: T) -> T:

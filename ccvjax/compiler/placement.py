@@ -113,15 +113,13 @@ class DataParallel(Placement):
         return jax.tree.map(lambda x: x.update(sharding=self._for_batch(x, 0)), batch)
 
     def divided(self, batch: Any) -> Any:
-        rows = self._along(0)
-        return jax.tree.map(
-            lambda x: (
-                lax.with_sharding_constraint(x, rows)
-                if isinstance(x, jax.core.Tracer) and x.ndim
-                else x
-            ),
-            batch,
-        )
+        def divide(x: Any) -> Any:
+            if not isinstance(x, jax.core.Tracer) or not x.ndim:
+                return x
+            divided = lax.with_sharding_constraint(x, self._along(0))
+            return context.note_origin(divided, context.origin_of(x, object))
+
+        return jax.tree.map(divide, batch)
 
     def settled(self, variables: Any) -> Any:
         return jax.tree.map(
@@ -133,9 +131,7 @@ class DataParallel(Placement):
 
         def divide(method: Callable[..., Any], args: Any, kwargs: Any, _: Any) -> Any:
             result = method(*args, **kwargs)
-            if not isinstance(result, jax.core.Tracer) or result.shape[:1] != (rows,):
-                return result
-            return context.note_origin(self.divided(result), context.origin_of(result, object))
+            return self.divided(result) if getattr(result, "shape", ())[:1] == (rows,) else result
 
         return nn.intercept_methods(divide) if self._shard_params else contextlib.nullcontext()
 

@@ -2,6 +2,8 @@
 
 import collections
 import itertools
+import math
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -122,7 +124,8 @@ def _flops(trace: Trace, find: Callable[[str], Path]) -> collections.Counter[Pat
     flops: collections.Counter[Path] = collections.Counter()
     for eqn in trace.eqns:
         for inner, times, scope in nested(eqn):
-            flops[find(scope)] += times * product_flops(inner)
+            excess = math.prod(map(int, re.findall(rf"{context.OVERCOUNTED}(\d+)", scope)))
+            flops[find(scope)] += times * product_flops(inner) // max(excess, 1)
     return flops
 
 

@@ -1,5 +1,6 @@
 """Arrays as users bring them: conversion, description and index checks."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -52,6 +53,14 @@ def as_float(value: Any) -> Array:
 def widen(x: Array) -> Array:
     """`x` in at least float32, for sums and statistics."""
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def extreme(reduce: Callable[..., Array], x: Array, axis: Any, keepdims: bool = False) -> Array:
+    """`jnp.max` or `jnp.min` that keeps NaN, which jax 0.10 passes over in a large CPU array."""
+    result = reduce(x, axis, keepdims=keepdims)
+    if not is_float(x):
+        return result
+    return result + jnp.where(jnp.isnan(x).any(axis, keepdims=keepdims), jnp.nan, 0).astype(x.dtype)
 
 
 def checked_indices(

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, UInt16
 
-from ccvjax.ops.arrays import as_array, as_float, describe
+from ccvjax.ops.arrays import as_array, as_float, describe, extreme
 
 __all__ = ["lssc_compress", "lssc_decompress"]
 
@@ -31,7 +31,7 @@ def lssc_compress(
     words_shape = _words_shape(x.shape, format)
     blocks = _blocks(x if format == "NHWC" else x[..., None]).astype(jnp.float32)
     low = blocks.min((-4, -2), keepdims=True)
-    high = blocks.max((-4, -2), keepdims=True)
+    high = extreme(jnp.max, blocks, (-4, -2), keepdims=True)
     # A pixel halfway between two levels is common, and ccv's rounding decides its code. XLA would
     # multiply by the reciprocal of a divisor that it can see, which rounds differently.
     six = lax.optimization_barrier(jnp.full_like(low, 6))

@@ -70,6 +70,11 @@ def _cross_entropy(
     else:
         ids, valid, counted = class_ids(labels, classes, ignore_index)
         scores = jnp.where(counted[..., None], scores, 1)
+        if not smoothing:
+            # On several GPUs, XLA would gather all labels for a sum over one-hot rows.
+            logs = jax.nn.log_softmax(scores) if are_logits else scores
+            picked = jnp.take_along_axis(logs, ids[..., None], -1, mode="promise_in_bounds")[..., 0]
+            return _weighted(-picked if are_logits else -jnp.log(picked), valid, counted)
         targets = jax.nn.one_hot(ids, classes, dtype=scores.dtype)
     if smoothing:
         targets = (1 - smoothing) * targets + smoothing / classes * targets.sum(-1, keepdims=True)
@@ -77,6 +82,10 @@ def _cross_entropy(
         values = -_product(targets, jax.nn.log_softmax(scores)).sum(-1)
     else:
         values = -_times_log(targets, scores).sum(-1)
+    return _weighted(values, valid, counted)
+
+
+def _weighted(values: Array, valid: Array, counted: Array) -> Weighted:
     return Weighted(marked(values, valid, counted), counted.astype(values.dtype))
 
 

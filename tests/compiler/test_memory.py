@@ -122,11 +122,11 @@ def conv_unit():
 
 
 @pytest.mark.parametrize(
-    "middle", [conv_unit(), L.Repeat(conv_unit(), 2)], ids=["unrolled", "Repeat"]
+    "middle", [[], [L.Repeat(conv_unit(), 2)]], ids=["unrolled", "Repeat"]
 )
 def test_compression_keeps_the_forward_pass_and_the_gradients_direction(middle):
     x, y = normal(0, 16, 12, 12, 2), Y[:16]
-    model = cx.Sequential([conv_unit(), middle, L.MaxPool((2, 2)), L.Flatten(), L.Dense(3)])
+    model = cx.Sequential([conv_unit(), *middle, conv_unit(), L.MaxPool((2, 2)), L.Flatten(), L.Dense(3)])
     (exact, state), (coded, _) = (started(model, x, memory_compression=on) for on in (False, True))
     (expected, metrics), (new, coded_metrics) = exact.step(state, x, y), coded.step(state, x, y)
     assert_close((coded_metrics, new.collections), (metrics, expected.collections), 1e-6)

@@ -45,6 +45,11 @@ def test_explain_counts_flops_and_saved_bytes_for_each_layer():
     assert [name for name, row in rows.items() if row["backward"]] == ["Repeat_0/again"]
 
 
+def test_explain_counts_one_expert_for_each_choice():
+    (row,) = [r for r in cx.compile(L.MixtureOfExperts(8, 5), X).explain().rows if r["FLOPs"]]
+    assert row["FLOPs"] == 2 * 12 * 4 * (8 + 2 * 3 * 5)
+
+
 def test_explain_names_each_lowering_and_why_not_the_others():
     attend = cx.Sequential([lambda x: (x, x, x), L.Attention(causal=True, name="attend")])
     program = cx.compile(attend, normal(0, 1, 77, 2, 40))

@@ -75,3 +75,10 @@ def test_softmax_over_several_axes_and_flatten_of_rank_three():
     x = np.log(np.array([[[1, 2], [3, 4]]], np.float32))
     y = cx.Sequential([L.Softmax(axis=(1, -1)), L.Flatten()]).apply({}, x)
     assert_close(y, np.array([[0.1, 0.2, 0.3, 0.4]]))
+
+
+@pytest.mark.parametrize("layer", [L.ReduceMax(2), L.ReduceMin(2)])
+def test_an_extreme_of_a_large_array_keeps_nan(layer):
+    x = np.zeros((4, 64, 64), np.float32)
+    x[0, 0, 5] = np.nan
+    assert np.isnan(jax.jit(layer.apply)({}, x)).ravel().nonzero()[0].tolist() == [0]

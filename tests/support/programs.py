@@ -42,10 +42,6 @@ def assert_equal(actual, expected):
     jax.tree.map(np.testing.assert_array_equal, actual, expected)
 
 
-def flops(compiled):
-    return compiled.cost_analysis()["flops"]
-
-
 def transformer_block(width, head_size=16):
     x = cx.Input()
     normed = L.LayerNorm()(x)

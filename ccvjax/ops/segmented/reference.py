@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from ccvjax import context
 from ccvjax.ops.arrays import widen
 from ccvjax.ops.sharding import varying_like
 from ccvjax.tiling import gating
@@ -27,7 +28,8 @@ def matmul(
         return jnp.where(mine, jnp.where(mine, x, 0) @ kernel, y), None
 
     zeros = varying_like(jnp.zeros((len(x), kernels.shape[2]), x.dtype), x, kernels, runs)
-    return lax.scan(add_expert, zeros, (jnp.arange(len(kernels)), kernels))[0]
+    with context.overcounted(len(kernels)):
+        return lax.scan(add_expert, zeros, (jnp.arange(len(kernels)), kernels))[0]
 
 
 @functools.partial(jax.jit, static_argnames="clamp")
