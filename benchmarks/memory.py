@@ -74,7 +74,11 @@ def depth():
 
         print(f"{size}: first step after {first_step(ours):.1f} s, Flax {first_step(flax):.1f} s")
     unrolled = peers.compile_ours(size.ours(), x)
-    steps = {"Repeat": ours(), "unrolled": peers.our_step(unrolled, unrolled.init(KEY), x, y), "Flax": flax()}
+    steps = {
+        "Repeat": ours(),
+        "unrolled": peers.our_step(unrolled, unrolled.init(KEY), x, y),
+        "Flax": flax(),
+    }
     jax.block_until_ready([step() for step in steps.values()])
     times = harness.measure(harness.Case("", steps), seconds=0.5)
     print("step:", ", ".join(f"{name} {seconds * 1e3:.0f} ms" for name, seconds in times.items()))
@@ -82,7 +86,9 @@ def depth():
 
 def compression():
     def read(name, header):
-        return np.frombuffer(gzip.decompress((FASHION_MNIST / name).read_bytes()), np.uint8)[header:]
+        return np.frombuffer(gzip.decompress((FASHION_MNIST / name).read_bytes()), np.uint8)[
+            header:
+        ]
 
     train, test = (
         (

@@ -91,6 +91,8 @@ def torch_step(
 def torch_linear(params: Any) -> torch.nn.Linear:
     """A PyTorch layer with the weights of a `Dense`."""
     layer = torch.nn.Linear(*params["kernel"].shape, bias="bias" in params)
-    weights = {"weight": params["kernel"].T} | {name: x for name, x in params.items() if name == "bias"}
+    weights = {"weight": params["kernel"].T} | {
+        name: x for name, x in params.items() if name == "bias"
+    }
     layer.load_state_dict({name: torch.tensor(np.array(x)) for name, x in weights.items()})
     return layer

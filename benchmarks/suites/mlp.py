@@ -47,7 +47,9 @@ def _cases(widths: tuple[int, ...], batch: int) -> Iterator[Case]:
             return peers.torch_linear(state.params[f"Dense_{index}"])
 
         net = torch.nn.Sequential(*_stack(linear, torch.nn.ReLU(), widths))
-        return peers.torch_step(net, torch.tensor(x[:batch]), torch.tensor(y[:batch]).long(), compiled)
+        return peers.torch_step(
+            net, torch.tensor(x[:batch]), torch.tensor(y[:batch]).long(), compiled
+        )
 
     name = f"mlp {'-'.join(map(str, widths))} batch {batch}"
     first = x[:batch], y[:batch]

@@ -84,7 +84,9 @@ class Steps:
         mutable = list(collections) if update else []
         outputs, collections, reported = self.network.run(params, collections, inputs, key, mutable)
         with scope_of(LOSS), context.inside_layer(LOSS):
-            terms = self.objective.terms(inputs, *self.placement.divided((outputs, targets)), reported)
+            terms = self.objective.terms(
+                inputs, *self.placement.divided((outputs, targets)), reported
+            )
         return outputs, collections, terms
 
     def gradients(self, state: State, batch: Batch) -> tuple[Any, Any, Terms]:

@@ -10,7 +10,7 @@ from jaxtyping import Array, Int
 
 from ccvjax.layers.base import Layer
 from ccvjax.layers.operands import rounded_once
-from ccvjax.ops.arrays import extreme, as_float
+from ccvjax.ops.arrays import as_float, extreme
 from ccvjax.ops.normalize.entry import Axes, sorted_axes
 
 __all__ = ["Argmax", "Argmin", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceNorm2", "ReduceSum"]

@@ -11,8 +11,8 @@ from jaxtyping import Array, Float
 
 from ccvjax import context
 from ccvjax.layers.activations import SigmoidOf, SoftmaxOf
-from ccvjax.layers.reporting import Summable, Weighted
 from ccvjax.layers.dense import Projection
+from ccvjax.layers.reporting import Summable, Weighted
 from ccvjax.ops.arrays import as_array, as_float, describe, widen
 from ccvjax.ops.head.entry import Head, has_many_logits
 from ccvjax.ops.labels import class_ids, is_dense, marked

@@ -6,10 +6,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from ccvjax.layers.reporting import Weighted
-from ccvjax.ops.arrays import as_array, as_float
 from ccvjax import context
 from ccvjax.layers.dense import Projection
+from ccvjax.layers.reporting import Weighted
+from ccvjax.ops.arrays import as_array, as_float
 from ccvjax.ops.head.entry import best_classes, has_many_logits
 from ccvjax.ops.labels import class_ids, is_dense, marked
 

@@ -51,7 +51,9 @@ def flops(compiled):
                 depth = math.prod(shapes[dot[1]][int(axis)] for axis in dot[2].split(","))
                 totals[name] += 2 * depth * math.prod(shape)
             elif conv := re.search(r" convolution\(\S+ %([^)]+)\).*dim_labels=\w+_(\w+)->", line):
-                depth = math.prod(n for n, a in zip(shapes[conv[1]], conv[2], strict=True) if a != "o")
+                depth = math.prod(
+                    n for n, a in zip(shapes[conv[1]], conv[2], strict=True) if a != "o"
+                )
                 totals[name] += 2 * depth * math.prod(shape)
             trips = re.search(r'known_trip_count":\{"n":"(\d+)', line)
             called = re.findall(r"(?:calls|body|to_apply)=%([\w.\-]+)", line)

@@ -121,12 +121,12 @@ def conv_unit():
     return cx.Sequential([L.Conv(8, (3, 3), padding="same"), L.BatchNorm(), L.ReLU()])
 
 
-@pytest.mark.parametrize(
-    "middle", [[], [L.Repeat(conv_unit(), 2)]], ids=["unrolled", "Repeat"]
-)
+@pytest.mark.parametrize("middle", [[], [L.Repeat(conv_unit(), 2)]], ids=["unrolled", "Repeat"])
 def test_compression_keeps_the_forward_pass_and_the_gradients_direction(middle):
     x, y = normal(0, 16, 12, 12, 2), Y[:16]
-    model = cx.Sequential([conv_unit(), *middle, conv_unit(), L.MaxPool((2, 2)), L.Flatten(), L.Dense(3)])
+    model = cx.Sequential(
+        [conv_unit(), *middle, conv_unit(), L.MaxPool((2, 2)), L.Flatten(), L.Dense(3)]
+    )
     (exact, state), (coded, _) = (started(model, x, memory_compression=on) for on in (False, True))
     (expected, metrics), (new, coded_metrics) = exact.step(state, x, y), coded.step(state, x, y)
     assert_close((coded_metrics, new.collections), (metrics, expected.collections), 1e-6)

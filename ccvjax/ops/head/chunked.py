@@ -112,7 +112,11 @@ def _product(a: Array, b: Array) -> Array:
 
 
 def _over_chunks(
-    function: Callable[..., tuple[Any, Any]], carry: Any, kernel: Array, hidden: Array, *per_row: Array
+    function: Callable[..., tuple[Any, Any]],
+    carry: Any,
+    kernel: Array,
+    hidden: Array,
+    *per_row: Array,
 ) -> tuple[Any, Any]:
     """Scans `function(carry, rows, *per_row)` over chunks of rows, which are padded with zeros."""
     batch = hidden.shape[:-1]
