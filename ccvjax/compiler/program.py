@@ -139,7 +139,7 @@ class Program:
             raise ValueError("These variables are not this model's:\n  " + "\n  ".join(problems))
         if is_tracing():
             return self._init(key, given)
-        if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and self._placement.mesh is not None:
+        if self._placement.mesh is not None:
             # A key that lies on one device could not be used on the others.
             key = jax.device_get(jax.random.key_data(key))
         return self._init(key, self._placement.put_variables(given))

@@ -80,7 +80,7 @@ class Stages:
                     params, collections, inputs, state.key, list(collections)
                 )
             metrics = reported.means()
-            return (outputs, metrics.get(TOTAL, jnp.zeros(()))), (collections, metrics)
+            return (outputs, jnp.float32(metrics.get(TOTAL, 0))), (collections, metrics)
 
         (outputs, _), pullback, (collections, metrics) = self._steps.vjp(
             run, self._steps.trainable(state.params), inputs

@@ -43,7 +43,7 @@ class Steps:
         variables = {**self.network.init(key), **given}
         params = variables.pop("params")
         opt_state = self.updater.init(self.trainable(params)) if self.updater else None
-        key = jax.random.bits(jax.random.fold_in(key, 2), jax.random.PRNGKey(0).shape)
+        key = jax.random.bits(jax.random.fold_in(key, 2), jax.random.PRNGKey(0).shape, jnp.uint32)
         state = State(params, variables, opt_state, None, jnp.zeros((), jnp.int32), key)
         # A weakly typed leaf would change its type in the first step, which would compile again.
         return self.placement.settled(
@@ -109,10 +109,9 @@ class Steps:
         ) -> tuple[Any, Any, Terms]:
             def share_of_loss(trainable: Any) -> tuple[Array, Any]:
                 changed, terms = forward(trainable, collections, key, batch)
-                weights = (whole or terms).losses
-                shares = {
-                    name: Term(x.total, weights[name].weight) for name, x in terms.losses.items()
-                }
+                shares = terms.losses
+                if whole:
+                    shares = {name: _share(x, whole.losses[name]) for name, x in shares.items()}
                 return Terms(shares, {}).means()[TOTAL], (changed, terms)
 
             loss, pullback, (changed, terms) = self.vjp(share_of_loss, trainable)
@@ -146,6 +145,11 @@ class Steps:
         return self.placement.settled(
             state.replace(params=params, opt_state=opt_state, step=state.step + 1)
         )
+
+
+def _share(part: Term, whole: Term) -> Term:
+    """A term with this part's share of the gradient of the whole's mean, also through weights."""
+    return Term(part.total - whole.mean() * part.weight, whole.weight)
 
 
 def advanced(state: State, collections: Any) -> State:

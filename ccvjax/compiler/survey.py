@@ -63,6 +63,9 @@ def survey(initialise: Callable[..., tuple[Any, Any]], *specs: Any) -> Survey:
         path = about.module.path if about.module.scope else None
         if about.method_name == "setup" or path is None or open_paths[-1:] == [path]:
             return method(*args, **kwargs)
+        # Another model, applied inside this one, has paths of its own.
+        if not about.module.is_initializing():
+            return method(*args, **kwargs)
         kind = type(about.module).__name__
         settings = context.current()
         call = Call(path, kind, len(open_paths), settings.trainable, bool(settings.recompute))
@@ -75,7 +78,7 @@ def survey(initialise: Callable[..., tuple[Any, Any]], *specs: Any) -> Survey:
         call.outputs = _specs(result)
         return result
 
-    with nn.intercept_methods(record):
+    with nn.intercept_methods(record), context.updated(retrace=object()):
         outputs, variables = jax.eval_shape(initialise, *specs)
     return Survey(variables, outputs, calls)
 

@@ -69,14 +69,17 @@ def spread(result: Any, consumer: nn.Module) -> tuple[Any, ...]:
 
 def _mode_options(function: Any, positional: int = 1) -> dict[str, bool]:
     try:
-        parameters = list(inspect.signature(function).parameters)[positional:]
+        declared = enumerate(inspect.signature(function).parameters.values())
+        parameters = [p.name for i, p in declared if i >= positional or p.kind is p.KEYWORD_ONLY]
     except ValueError:  # Built-in functions may have no signature.
         return {}
     return {
         name: context.is_training() == means_training
         for name, means_training in _MODE_ARGUMENTS.items()
         # Flax's own layers refuse a mode that is given both as a field and as an argument.
-        if name in parameters and getattr(function, name, None) is None
+        if name in parameters
+        and getattr(function, name, None) is None
+        and name not in getattr(function, "keywords", ())
     }
 
 
@@ -94,7 +97,8 @@ class Method(Container):
     method: str
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
-        return getattr(self.block, self.method)(*inputs, **options)
+        method = getattr(self.block, self.method)
+        return method(*inputs, **{**_mode_options(method, len(inputs)), **options})
 
 
 class Sequential(Container):

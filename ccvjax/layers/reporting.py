@@ -1,5 +1,6 @@
 """Losses and metrics reported from inside a model."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -58,6 +59,10 @@ def as_term(name: str, value: Any, rows: int = 1) -> Term:
         value = (values, rows if values.ndim == 0 else 1)
     if len(value) != 2:
         raise ValueError(f'"{name}" must be values or (values, weights), got {describe(value)}.')
+    if isinstance(value[1], tuple):
+        raise ValueError(f'"{name}" is a pair of losses. Return several terms as a dict.')
+    if isinstance(inner := value[0], Weighted):
+        value = (inner.values, value[1])
     summable = context.origin_of(value[0], Summable)
     values, weights = (widen(as_array(part)) for part in value)
     fits = weights.ndim == values.ndim and all(
@@ -69,6 +74,8 @@ def as_term(name: str, value: Any, rows: int = 1) -> Term:
             "need the values' shape, with 1 on any axis that they share."
         )
     weights = jnp.broadcast_to(weights, values.shape)
+    if isinstance(inner, Weighted):
+        weights *= inner.weights
     if summable:
         return Term(summable.weighted_sum(weights), weights.sum())
     return Term((jnp.where(weights == 0, 0, values) * weights).sum(), weights.sum())
@@ -95,5 +102,12 @@ def _report(collection: str, name: str, value: Any) -> None:
     term = as_term(name, value)
     # A single number stays one: only a compiler knows how many examples it stands for.
     is_number = not isinstance(value, tuple) and jnp.ndim(as_array(value)) == 0
-    if not module.is_initializing():
-        module.sow(collection, MARK + name, term.total if is_number else term)
+    if module.is_initializing():
+        return
+    taken = module.sow(collection, MARK + name, term.total if is_number else term)
+    if not taken and context.current().frozen is not None:
+        warnings.warn(
+            f'"{name}" is dropped. Add "{collection}": 0 to the variable_axes of the nn.scan or '
+            "nn.vmap around it, or use Repeat.",
+            stacklevel=3,
+        )

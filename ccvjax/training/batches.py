@@ -103,6 +103,7 @@ class _IterableReader:
         self._batches = self._checked(data, signature)
         self._stack = stack
         self._held: Any = None
+        self._error: BaseException | None = None
 
     @staticmethod
     def _checked(data: Iterable[Any], signature: Signature) -> Iterator[Any]:
@@ -117,16 +118,22 @@ class _IterableReader:
                 yield inputs, arrays_in(batch[1], _copied)
 
     def take(self, most: int) -> Chunk | None:
+        if self._error:
+            raise self._error
         first, self._held = self._held or next(self._batches, None), None
         if first is None:
             return None
         room, spec = _room(self._stack(rows_of(first)), _bytes_in(first)), spec_of(first)
         batches = [first]
-        while len(batches) < min(most, room) and (batch := next(self._batches, None)):
-            if spec_of(batch) != spec:
-                self._held = batch
-                break
-            batches.append(batch)
+        try:
+            while len(batches) < min(most, room) and (batch := next(self._batches, None)):
+                if spec_of(batch) != spec:
+                    self._held = batch
+                    break
+                batches.append(batch)
+        except (Exception, KeyboardInterrupt) as error:
+            # A stream cannot give these batches again, so they are used first.
+            self._error = error
         padded = batches + [first] * (room - len(batches))
         return Chunk(jax.tree.map(_stacked, *padded), len(batches))
 
