@@ -75,6 +75,11 @@ def updated(**changes: Any) -> contextlib.AbstractContextManager[Any]:
     return _context(dataclasses.replace(current(), **changes))
 
 
+def outside_the_model() -> contextlib.AbstractContextManager[Any]:
+    """Drops what layers inherit, so that another model applied here has settings of its own."""
+    return updated(train=False, dtype=None, trainable=True, frozen=None)
+
+
 def is_training() -> bool:
     """Whether the model around this call runs in training mode."""
     return current().train

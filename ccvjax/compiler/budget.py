@@ -25,24 +25,35 @@ class Plan(NamedTuple):
     recomputation: Recomputation | None
 
 
-class TrainingExecutable:
-    """`function(steps, *args)`. Under a budget, each new set of shapes gets its own plan."""
+def planned(
+    function: Callable[..., Any], steps: Steps, recomputation: Recomputation | None, donate: bool
+) -> Executable:
+    """The executable of `function(steps, *args)` under a plan."""
+    saving = dataclasses.replace(steps.saving, recomputation=recomputation)
+    steps = dataclasses.replace(steps, saving=saving)
 
-    def __init__(
-        self, function: Callable[..., Any], steps: Steps, budget: int | None, donate: bool
-    ) -> None:
-        self._function, self._steps, self._budget, self._donate = function, steps, budget, donate
+    def step(*args: Any) -> Any:
+        return function(steps, *args)
+
+    return Executable(step, steps.placement, donate_argnums=(0,) * donate)
+
+
+class Planner:
+    """Runs `step`. Under a budget, each new set of shapes gets its own plan."""
+
+    def __init__(self, steps: Steps, budget: int | None, donate: bool) -> None:
+        self._steps, self.budget, self._donate = steps, budget, donate
         self._unplanned = self._plan_with(None)
         self._plans: dict[Any, Plan] = {}
         self.run = self._unplanned.executable if budget is None else self._run_planned
 
     def plan(self, *args: Any) -> Plan:
-        if self._budget is None:
+        if self.budget is None:
             return self._unplanned
         leaves, structure = jax.tree.flatten(args)
         key = (structure, *((x.shape, x.dtype) for x in leaves))
         if key not in self._plans:
-            self._plans[key] = self._search(args, self._budget)
+            self._plans[key] = self._search(args, self.budget)
         return self._plans[key]
 
     def _run_planned(self, *args: Any) -> Any:
@@ -54,14 +65,7 @@ class TrainingExecutable:
         return plan.executable(*args)
 
     def _plan_with(self, recomputation: Recomputation | None) -> Plan:
-        saving = dataclasses.replace(self._steps.saving, recomputation=recomputation)
-        steps = dataclasses.replace(self._steps, saving=saving)
-
-        def step(*args: Any) -> Any:
-            return self._function(steps, *args)
-
-        donated = (0,) if self._donate else ()
-        return Plan(Executable(step, steps.placement, donate_argnums=donated), recomputation)
+        return Plan(planned(Steps.step, self._steps, recomputation, self._donate), recomputation)
 
     def _search(self, args: Any, budget: int) -> Plan:
         """Tries at most four plans: none, two that aim at the budget, and the smallest."""
@@ -83,7 +87,7 @@ class TrainingExecutable:
         # Every search tries these two, so a budget of the lesser is sure to be met.
         least = min(points[0][1], points[-1][1])
         raise ValueError(
-            f"memory_budget={budget} cannot be met. The least workspace that recomputation reaches "
+            f"memory_budget={budget} cannot be met. The least workspace that a plan reached "
             f"is {least} bytes ({least / 2**20:.1f} MiB). Raise the budget, or use microbatches."
         )
 

@@ -40,7 +40,7 @@ class Example:
     @functools.cached_property
     def _possible_targets(self) -> list[Any]:
         """The given targets, or else the first guess that the loss takes."""
-        if self._given_targets is not None or self._steps.objective.loss is None:
+        if self._given_targets is not None or not self._steps.objective.reads_targets:
             return [self._given_targets]
         outputs = self._steps.network.survey.outputs
         guesses = [

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.extend.core import get_opaque_trace_state
 
-from ccvjax.compiler.options import compiler_options
+from ccvjax.compiler.options import TunedJit
 from ccvjax.compiler.placement import Placement
 
 with jax.core.eval_context():
@@ -20,7 +20,7 @@ def is_tracing() -> bool:
 class Executable:
     def __init__(self, function: Callable[..., Any], placement: Placement, **options: Any) -> None:
         self._placement = placement
-        self._outermost = jax.jit(function, compiler_options=compiler_options(), **options)
+        self._outermost = TunedJit(function, **options)
         # JAX refuses compiler options on a nested call, and only the outermost can donate.
         options.pop("donate_argnums", None)
         self._nested = jax.jit(function, **options)

@@ -16,6 +16,7 @@ from ccvjax.compiler.placement import Placement
 from ccvjax.compiler.scopes import in_layer_scope
 from ccvjax.compiler.survey import survey
 from ccvjax.layers.containers import as_module, call
+from ccvjax.layers.linen import unbound_construction
 from ccvjax.layers.reporting import LOSSES, METRICS
 from ccvjax.ops.arrays import describe, is_float
 from ccvjax.training.objective import Terms, reported_terms
@@ -64,6 +65,7 @@ class Network:
         with (
             context.updated(
                 train=train,
+                trainable=True,
                 dtype=self._dtype,
                 mesh=self._placement.mesh,
                 frozen=self._frozen,
@@ -72,6 +74,7 @@ class Network:
                 interpret=chooser.interpret,
             ),
             context.taking_notes(),
+            unbound_construction(),
         ):
             yield
 
@@ -120,7 +123,7 @@ class Network:
                 mutable=[*mutable, LOSSES, METRICS],
             )
         changed = unfreeze(changed)
-        kept = {name: _carried(old, changed.get(name, old)) for name, old in collections.items()}
+        kept = _carried(collections, changed)
         return outputs, kept, reported_terms(changed, rows)
 
     def platform(self) -> str:
@@ -160,7 +163,9 @@ def _streams(key: Array) -> dict[str, Array]:
 
 
 def _carried(old: Any, new: Any) -> Any:
-    """A collection's next value. One that `sow` appends to is a log, and no part of the state."""
+    """The next value of each variable. Training leaves alone the logs that `sow` appends to."""
+    if isinstance(old, dict):
+        return {name: _carried(value, new.get(name, value)) for name, value in old.items()}
     if jax.tree.structure(old) != jax.tree.structure(new):
-        return old
+        return old if context.is_training() else new
     return jax.tree.map(lambda x, y: jnp.asarray(y, x.dtype), old, new)

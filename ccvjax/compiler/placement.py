@@ -88,8 +88,11 @@ class DataParallel(Placement):
         return jax.set_mesh(self.mesh)
 
     def put_state(self, state: State) -> State:
-        # Placing every leaf on every call would cost more than a small step.
-        placed = getattr(state.step, "sharding", None) == self._whole
+        # Looking costs far less than placing.
+        meshes = (
+            getattr(getattr(x, "sharding", None), "mesh", None) for x in jax.tree.leaves(state)
+        )
+        placed = all(mesh is self.mesh or mesh == self.mesh for mesh in meshes)
         return state if placed else self.put_variables(state)
 
     def put_variables(self, variables: Any) -> Any:

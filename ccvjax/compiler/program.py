@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from ccvjax.compiler import drawing, profiling, reports
-from ccvjax.compiler.budget import TrainingExecutable, workspace
+from ccvjax.compiler.budget import Planner, workspace
 from ccvjax.compiler.example import Example
 from ccvjax.compiler.executable import Executable, is_tracing
 from ccvjax.compiler.network import Network
@@ -27,7 +27,7 @@ from ccvjax.training.history import History
 from ccvjax.training.objective import Objective
 from ccvjax.training.selectors import Selector, by_path, mismatches
 from ccvjax.training.signature import Signature, arrays_in, spec_of
-from ccvjax.training.state import State
+from ccvjax.training.state import State, normalised
 from ccvjax.training.updates import Updater
 
 
@@ -104,10 +104,10 @@ class Program:
         self._network, self._placement = steps.network, steps.placement
         self._example = Example(steps, targets)
         self._init = Executable(steps.init, self._placement)
-        self._step = TrainingExecutable(Steps.step, steps, budget, donate)
+        self._step = Planner(steps, budget, donate)
         self._run = Executable(steps.run, self._placement, static_argnums=(4, 5))
         self._stages = Stages(steps, donate)
-        self._runner = Runner(steps, budget)
+        self._runner = Runner(steps, self._step)
         if targets is not None:
             jax.eval_shape(steps.test, self._example.state, self._example.batch)
         if budget is not None and self._example.can_train:
@@ -132,6 +132,8 @@ class Program:
 
         `variables` supplies whole collections, such as `{"params": ...}`; the others start anew.
         """
+        if not hasattr(key, "dtype"):
+            raise TypeError(f"init needs a key such as jax.random.key(0), got {key!r}.")
         given = arrays_in(unfreeze(dict(variables or {})))
         known = self._network.survey.variables
         needed = {name: known[name] for name in given if name in known}
@@ -218,7 +220,9 @@ class Program:
         """
         if grads is None and state.grads is None:
             return state
-        return self._stages.apply_gradients(self._placed(state, ())[0], arrays_in(grads))
+        if grads is not None:
+            state = state.replace(grads=arrays_in(grads))
+        return self._stages.apply_gradients(self._placed(state, ())[0])
 
     def fit(
         self,
@@ -256,7 +260,14 @@ class Program:
         if validation is not None:
             validation = DataSet(validation, self._signature, batch_size, shuffle=False)
         return loop.fit(
-            self._runner, state, data, schedule, validation, callback, progress, checkpoint
+            self._runner,
+            normalised(state),
+            data,
+            schedule,
+            validation,
+            callback,
+            progress,
+            checkpoint,
         )
 
     def evaluate(
@@ -264,7 +275,7 @@ class Program:
     ) -> dict[str, float]:
         """The losses and metrics in test mode, with every example counted once."""
         data = DataSet(data, self._signature, batch_size, shuffle=False)
-        return loop.evaluate(self._runner, state, data)
+        return loop.evaluate(self._runner, normalised(state), data)
 
     def summary(self) -> Report:
         """Each layer with its output and parameters. Nothing runs."""
@@ -299,7 +310,7 @@ class Program:
         """Runs a few steps on a copy of `state`, and gives the measured time of each layer."""
         require_count("repeats", repeats)
         batch = (self._signature.arguments(inputs), arrays_in(targets))
-        state, batch = self._placed(self._runner.copy(state), batch)
+        state, batch = self._placed(self._runner.copy(normalised(state)), batch)
         compiled = self._step.plan(state, batch).executable.lower(state, batch).compile()
 
         def run() -> State:
@@ -310,8 +321,7 @@ class Program:
         return profiling.profile(self._network.survey, compiled.as_text() or "", run, repeats)
 
     def _placed(self, state: State, batch: Any) -> tuple[State, Any]:
-        if not isinstance(state, State):
-            raise TypeError(f"Expected a State, as from program.init, got {type(state).__name__}.")
+        state = normalised(state)
         if self._placement.mesh is None or is_tracing():
             return state, batch
         return self._placement.put_state(state), self._placement.put_batch(batch)

@@ -7,8 +7,7 @@ import flax.struct
 import jax
 
 
-@flax.struct.dataclass
-class Residuals:
+class Residuals(flax.struct.PyTreeNode):
     """Returned from `jit` or a conditional, an argument would be copied. This leaves them out."""
 
     saved: list[Any]
@@ -30,8 +29,7 @@ class Residuals:
         )
 
 
-@flax.struct.dataclass
-class Packed:
+class Packed(flax.struct.PyTreeNode):
     """A saved array in a smaller form."""
 
     data: Any

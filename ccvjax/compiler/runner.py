@@ -13,14 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ccvjax.compiler.budget import TrainingExecutable
+from ccvjax.compiler.budget import Planner, planned
 from ccvjax.compiler.executable import Executable
 from ccvjax.compiler.hosts import InStep
 from ccvjax.compiler.steps import Batch, Steps
 from ccvjax.ops.arrays import describe, is_float
 from ccvjax.training.batches import Chunk, DataSet, Reader
 from ccvjax.training.objective import TOTAL, Terms
-from ccvjax.training.signature import rows_of
+from ccvjax.training.signature import rows_of, spec_of
 from ccvjax.training.state import State
 
 # Under a second on a laptop, so that progress and Ctrl-C stay prompt.
@@ -31,10 +31,10 @@ _MOST_BATCHES_PER_CALL = 64
 
 
 class Runner:
-    def __init__(self, steps: Steps, memory_budget: int | None) -> None:
+    def __init__(self, steps: Steps, planner: Planner) -> None:
         self._steps, self._placement = steps, steps.placement
-        self._has_budget = memory_budget is not None
-        self._train = TrainingExecutable(_train_stack, steps, memory_budget, donate=True).run
+        self._planner = planner
+        self._train = functools.cache(lambda plan: planned(_train_stack, steps, plan, donate=True))
         self._batches_per_call = functools.cache(self._worth_stacking)
         self._test = Executable(self._test_stack, self._placement)
         self._copy = Executable(lambda state: jax.tree.map(jnp.copy, state), self._placement)
@@ -48,7 +48,16 @@ class Runner:
         return self._copy(self._placement.put_state(state))
 
     def train(self, state: State, healthy: Any, chunk: Chunk) -> tuple[State, Any, Terms]:
-        return self._train(state, self._placement.put_variables(healthy), *self._put(chunk))
+        batches, count = self._put(chunk)
+        plan = None
+        if self._planner.budget:
+            batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), batches)
+            specs = (
+                self._placement.abstract_state(spec_of(state)),
+                self._placement.abstract_batch(batch),
+            )
+            plan = self._planner.plan(*specs).recomputation
+        return self._train(plan)(state, self._placement.put_variables(healthy), batches, count)
 
     def test(self, state: State, chunk: Chunk) -> Terms:
         return self._test(self._placement.put_state(state), *self._put(chunk))
@@ -69,7 +78,7 @@ class Runner:
     def _worth_stacking(self, rows: int) -> int:
         network = self._steps.network
         parameters = sum(x.size for x in jax.tree.leaves(network.survey.variables))
-        if self._has_budget or parameters > _MOST_STACKED_PARAMETERS:
+        if self._planner.budget or parameters > _MOST_STACKED_PARAMETERS:
             return 1
         flops = network.survey.rough_flops(rows / max(rows_of(network.specs), 1))
         return int(np.clip(_FLOPS_PER_CALL // max(flops, 1), 1, _MOST_BATCHES_PER_CALL))

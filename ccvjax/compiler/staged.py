@@ -19,8 +19,7 @@ from ccvjax.training.signature import spec_of
 from ccvjax.training.state import State
 
 
-@flax.struct.dataclass
-class Tape:
+class Tape(flax.struct.PyTreeNode):
     """What one `forward` keeps for `backward`. It can be used any number of times."""
 
     # What the model reported through `add_loss` and `add_metric`.
@@ -112,8 +111,8 @@ class Stages:
             for index, x in enumerate(input_grads)
         )
 
-    def _apply(self, state: State, grads: Any) -> State:
-        grads = state.grads if grads is None else grads
+    def _apply(self, state: State) -> State:
+        grads = state.grads
         trainable = self._steps.trainable(state.params)
         frozen = by_path(state.params).keys() - self._steps.network.trainable
         given = {path: g for path, g in by_path(grads).items() if path not in frozen}
@@ -127,15 +126,12 @@ class Stages:
 
 def _cotangents(output_grads: Any, specs: tuple[Any, ...], structure: Any) -> Any:
     """One gradient for each output. As in ccv, a missing one is all ones."""
-    given = jax.tree.leaves(output_grads, is_leaf=lambda x: x is None)
-    if output_grads is None:
-        given = [None] * len(specs)
-    if len(given) != len(specs) or any(
-        g is not None and g.shape != spec.shape for g, spec in zip(given, specs, strict=True)
-    ):
+    outputs = structure.unflatten(specs)
+    needed, given = by_path(outputs), by_path(output_grads)
+    if any(path not in needed or g.shape != needed[path].shape for path, g in given.items()):
         raise ValueError(
-            f"The forward pass of this tape gave {describe(specs)}, but output_grads is "
-            f"{describe(output_grads)}. Each gradient needs its output's shape."
+            f"The forward pass of this tape gave {jax.tree.map(describe, outputs)}, but output_grads is "
+            f"{jax.tree.map(describe, output_grads)}. It needs the same form and shapes."
         )
 
     def cotangent(g: Array | None, spec: Any) -> Any:
@@ -143,4 +139,4 @@ def _cotangents(output_grads: Any, specs: tuple[Any, ...], structure: Any) -> An
             return np.zeros(spec.shape, jax.dtypes.float0)
         return jnp.ones_like(spec) if g is None else g.astype(spec.dtype)
 
-    return structure.unflatten(map(cotangent, given, specs))
+    return structure.unflatten(cotangent(given.get(path), spec) for path, spec in needed.items())

@@ -83,7 +83,7 @@ class Steps:
         inputs, targets = batch
         mutable = list(collections) if update else []
         outputs, collections, reported = self.network.run(params, collections, inputs, key, mutable)
-        with scope_of(LOSS), context.inside_layer(LOSS):
+        with scope_of(LOSS), context.inside_layer(LOSS), context.outside_the_model():
             terms = self.objective.terms(
                 inputs, *self.placement.divided((outputs, targets)), reported
             )

@@ -16,7 +16,7 @@ from jaxtyping import Array
 
 from ccvjax import context
 from ccvjax.layers.arguments import declared_kinds, is_dtype, is_integer, require_callable_with
-from ccvjax.layers.linen import modules_in
+from ccvjax.layers.linen import inside_another_model, modules_in
 from ccvjax.layers.symbols import Symbol, symbols_in
 from ccvjax.ops.arrays import as_array, describe, is_float
 
@@ -143,7 +143,9 @@ class Layer(nn.Module):
         dtype = None if self.dtype is None else jnp.dtype(self.dtype)
         settings = {"train": train, "dtype": dtype, "trainable": self.trainable}
         changes = {name: value for name, value in settings.items() if value is not None}
-        with context.updated(**changes), located(self, inputs):
+        is_new_model = not self.path and inside_another_model(self)
+        outside = context.outside_the_model() if is_new_model else contextlib.nullcontext()
+        with outside, context.updated(**changes), located(self, inputs):
             yield
 
     @nn.nowrap
@@ -196,6 +198,8 @@ class Layer(nn.Module):
                 raise ValueError(
                     f"This input needs a {name} of shape {list(shape)}, "
                     f"but the layer's is {describe(stored)}."
+                    + " A layer in a Repeat cannot also be used outside it."
+                    * (stored.ndim != len(shape))
                 )
         else:
             stored = self.param(name, init, tuple(shape), dtype)

@@ -31,7 +31,7 @@ class Lambda(Layer):
         self.require(callable(self.function), "function", "callable")
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
-        return self.function(*inputs, **{**_mode_options(self.function), **options})
+        return _told_the_mode(self.function, inputs, options)
 
 
 def as_module(layer: Any) -> nn.Module:
@@ -52,8 +52,8 @@ def call(module: nn.Module, *inputs: Any, **options: Any) -> Any:
     if isinstance(module, Layer):
         return module(*inputs, **options)
     with located(module, inputs):
-        options = {**_mode_options(module, len(inputs)), **options}
-        return context.kept(module(*context.kept(tuple(map(as_input, inputs))), **options))
+        inputs = context.kept(tuple(map(as_input, inputs)))
+        return context.kept(_told_the_mode(module, inputs, options))
 
 
 def spread(result: Any, consumer: nn.Module) -> tuple[Any, ...]:
@@ -67,20 +67,28 @@ def spread(result: Any, consumer: nn.Module) -> tuple[Any, ...]:
     return tuple(result)
 
 
-def _mode_options(function: Any, positional: int = 1) -> dict[str, bool]:
+def _told_the_mode(function: Any, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """Calls `function`, with the mode for each argument that asks for it and has no value yet."""
     try:
-        declared = enumerate(inspect.signature(function).parameters.values())
-        parameters = [p.name for i, p in declared if i >= positional or p.kind is p.KEYWORD_ONLY]
+        parameters = list(inspect.signature(function).parameters.values())
     except ValueError:  # Built-in functions may have no signature.
-        return {}
-    return {
-        name: context.is_training() == means_training
-        for name, means_training in _MODE_ARGUMENTS.items()
+        parameters = []
+    options = dict(options)
+    for index, parameter in enumerate(parameters):
+        name, by_keyword = parameter.name, parameter.kind is parameter.KEYWORD_ONLY
         # Flax's own layers refuse a mode that is given both as a field and as an argument.
-        if name in parameters
-        and getattr(function, name, None) is None
-        and name not in getattr(function, "keywords", ())
-    }
+        is_fixed = getattr(function, name, None) is not None or name in getattr(
+            function, "keywords", ()
+        )
+        if name not in _MODE_ARGUMENTS or name in options or is_fixed:
+            continue
+        mode = context.is_training() == _MODE_ARGUMENTS[name]
+        if index == len(inputs) and not by_keyword:
+            # `nn.remat` and `nn.jit` find a static argument by its position.
+            inputs += (mode,)
+        elif index > len(inputs) or by_keyword:
+            options[name] = mode
+    return function(*inputs, **options)
 
 
 class Container(Layer, Adopting):
@@ -97,8 +105,7 @@ class Method(Container):
     method: str
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
-        method = getattr(self.block, self.method)
-        return method(*inputs, **{**_mode_options(method, len(inputs)), **options})
+        return _told_the_mode(getattr(self.block, self.method), inputs, options)
 
 
 class Sequential(Container):

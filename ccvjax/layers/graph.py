@@ -61,6 +61,8 @@ class Model(Container):
 
     def forward(self, *inputs: Any) -> Any:
         count = self.graph.input_count
+        if len(inputs) == 1 < count and isinstance(inputs[0], list | tuple):
+            inputs = tuple(inputs[0])
         if len(inputs) != count:
             raise ValueError(f"The model has {count} inputs, but {len(inputs)} came.")
         values = list(inputs)

@@ -16,6 +16,18 @@ def running_module() -> nn.Module | None:
     return linen_module._context.module_stack[-1]
 
 
+def inside_another_model(module: nn.Module | None = None) -> bool:
+    """Whether the running modules, and then `module`, include a second `apply` within the first."""
+    stack = itertools.takewhile(
+        lambda m: m is not None, reversed(linen_module._context.module_stack)
+    )
+    bound = [m for m in [*reversed(list(stack)), module] if m is not None and m.scope]
+    # A lifted transformation also enters its module again, as one of its class on the same path.
+    return any(
+        not b.path and (a.path or type(a) is not type(b)) for a, b in itertools.pairwise(bound)
+    )
+
+
 @contextlib.contextmanager
 def unbound_construction() -> Iterator[None]:
     """Modules made inside belong to no parent, as at the top level of a program."""

@@ -1,6 +1,6 @@
 """Losses and metrics reported from inside a model."""
 
-import warnings
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from ccvjax import context
-from ccvjax.layers.linen import running_module
+from ccvjax.layers.linen import inside_another_model, running_module
 from ccvjax.ops.arrays import as_array, describe, widen
 
 LOSSES = "losses"
@@ -38,9 +38,24 @@ class Weighted(NamedTuple):
         return as_term("values", self).mean()
 
     def __mul__(self, factor: Any) -> "Weighted":
-        return Weighted(self.values * factor, self.weights)
+        return self._with(operator.mul, factor)
 
-    __rmul__ = __mul__
+    def __truediv__(self, divisor: Any) -> "Weighted":
+        return self._with(operator.truediv, divisor)
+
+    def __add__(self, addend: Any) -> "Weighted":
+        return self._with(operator.add, addend)
+
+    __rmul__, __radd__ = __mul__, __add__
+
+    def _with(self, function: Callable[..., Array], other: Any) -> "Weighted":
+        if isinstance(other, tuple):
+            raise TypeError(
+                "Each of two weighted losses is a mean of its own. Return them as a dict."
+            )
+        if jnp.ndim(other) not in (0, self.values.ndim):
+            raise ValueError(f"Losses {describe(self.values)} cannot take {describe(other)}.")
+        return Weighted(function(self.values, other), self.weights)
 
 
 class Summable(NamedTuple):
@@ -105,9 +120,8 @@ def _report(collection: str, name: str, value: Any) -> None:
     if module.is_initializing():
         return
     taken = module.sow(collection, MARK + name, term.total if is_number else term)
-    if not taken and context.current().frozen is not None:
-        warnings.warn(
-            f'"{name}" is dropped. Add "{collection}": 0 to the variable_axes of the nn.scan or '
-            "nn.vmap around it, or use Repeat.",
-            stacklevel=3,
+    if not taken and context.current().frozen is not None and not inside_another_model():
+        raise ValueError(
+            f'"{name}" would be lost. Add "{collection}": 0 to the variable_axes of the nn.scan or '
+            "nn.vmap around it, or use Repeat."
         )

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
-from ccvjax.ops.arrays import as_float, widen
+from ccvjax.ops.arrays import as_float, extreme, widen
 from ccvjax.ops.convolution import depthwise
 from ccvjax.ops.derivatives import with_gradient
 from ccvjax.ops.dispatch import Lowering, dispatch
@@ -122,8 +122,7 @@ def _real_elements(window: Window, spatial: Sequence[int]) -> np.ndarray:
 def _plain_max(x: Array, window: Window) -> Array:
     patches = window.patches(x, -np.inf)
     axes = tuple(range(x.ndim - 1, patches.ndim - 1))
-    # On the CPU, XLA's reduction of a large array passes over NaN.
-    return patches.max(axes) + jnp.where(jnp.isnan(patches).any(axes), jnp.nan, 0).astype(x.dtype)
+    return extreme(jnp.max, patches, axes)
 
 
 def _plain_sum(x: Array, window: Window) -> Array:

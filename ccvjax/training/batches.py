@@ -114,6 +114,11 @@ class _IterableReader:
                     f"{type(batch).__name__} of {describe(batch)[:200]}."
                 )
             inputs = signature.arguments(batch[0], _copied)
+            if jax.tree.leaves(inputs)[0].ndim == jax.tree.leaves(signature.specs)[0].ndim - 1:
+                raise ValueError(
+                    f"The data gives single examples {describe(inputs)}, and batches like "
+                    f"{describe(signature.specs)} are needed. An iterable must do its own batching."
+                )
             if rows_of(inputs):
                 yield inputs, arrays_in(batch[1], _copied)
 
@@ -146,13 +151,16 @@ def _bytes_in(tree: Any) -> int:
     return sum(x.nbytes for x in jax.tree.leaves(tree))
 
 
-def _on_accelerator(x: Any) -> bool:
-    return isinstance(x, jax.Array) and any(device.platform != "cpu" for device in x.devices())
+def _stays_in_jax(x: Any) -> bool:
+    if not isinstance(x, jax.Array):
+        return False
+    is_key = jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+    return is_key or any(device.platform != "cpu" for device in x.devices())
 
 
 def _unconverted(x: Any) -> Any:
     # Types are converted chunk by chunk, so that a memory-mapped file is never read whole.
-    return x if _on_accelerator(x) else np.asarray(x)
+    return x if _stays_in_jax(x) else np.asarray(x)
 
 
 def _converted(x: Any) -> Any:
@@ -161,7 +169,7 @@ def _converted(x: Any) -> Any:
 
 def _copied(x: Any) -> Any:
     # A loader may refill the same buffer for its next batch.
-    return x if _on_accelerator(x) else as_host_array(x).copy()
+    return x if _stays_in_jax(x) else as_host_array(x).copy()
 
 
 def _stacked(*arrays: Any) -> Any:

@@ -26,6 +26,7 @@ from ccvjax.training.passes import Passes, seed_of
 from ccvjax.training.state import State
 
 _CALLS_IN_FLIGHT = 2
+_USUAL_CAUSES = "Look for an id out of range, or try a lower learning rate or clip_norm."
 
 
 class TrainingError(RuntimeError):
@@ -34,6 +35,9 @@ class TrainingError(RuntimeError):
     def __init__(self, message: str, step: int, state: State, history: History) -> None:
         super().__init__(message)
         self.step, self.state, self.history = step, state, history
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (*self.args, self.step, self.state, self.history)
 
 
 class Runner(Protocol):
@@ -170,7 +174,7 @@ class _Run:
         raise self._failure(_batch(chunk, chunk.count - 1))
 
     def _failure(self, batch: Any) -> TrainingError:
-        cause = self.runner.fault_in(self.state, batch) or "Try a lower learning rate or clip_norm."
+        cause = self.runner.fault_in(self.state, batch) or _USUAL_CAUSES
         message = (
             f"The loss or update of step {self.step + 1} is not finite, and was not applied. "
             f"{cause} This error's `state` is the one after step {self.step}."
@@ -235,7 +239,7 @@ def evaluate(runner: Runner, state: State, data: DataSet) -> dict[str, float]:
         while len(in_flight) > (_CALLS_IN_FLIGHT if chunk else 0):
             total = _summed(_checked(runner, state, *in_flight.popleft()), total)
     if total is None:
-        raise _dry(0)
+        raise ValueError("The validation or test data set is empty. An iterator may be used up.")
     return _floats(total)
 
 

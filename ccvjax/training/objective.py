@@ -46,6 +46,10 @@ class Objective:
                 f"metrics must map names to functions of (outputs, targets), got {self.metrics!r}."
             )
 
+    @property
+    def reads_targets(self) -> bool:
+        return bool(self.loss or self._named_metrics())
+
     def terms(self, inputs: Any, outputs: Any, targets: Any, reported: Terms) -> Terms:
         """All terms: those of the loss and metric functions, and those that the model reported."""
         _check_lengths(inputs, outputs, targets)

@@ -13,6 +13,8 @@ Selector = str | Sequence[str]
 
 
 def path_of(keys: Sequence[Any]) -> str:
+    # The box of `nn.with_partitioning` is no part of a path.
+    keys = [key for key in keys if key != jax.tree_util.GetAttrKey("value")]
     return jax.tree_util.keystr(tuple(keys), simple=True, separator="/")
 
 

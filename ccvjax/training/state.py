@@ -3,11 +3,12 @@
 from typing import Any
 
 import flax.struct
+import jax
+import jax.numpy as jnp
 from jaxtyping import Array
 
 
-@flax.struct.dataclass
-class State:
+class State(flax.struct.PyTreeNode):
     """An immutable pytree. `state.replace(params=...)` gives a changed copy."""
 
     params: Any
@@ -24,3 +25,14 @@ class State:
     def variables(self) -> dict[str, Any]:
         """What `model.apply` takes."""
         return {"params": self.params, **self.collections}
+
+
+def normalised(state: State) -> State:
+    """`state` with its step and key in their own types, whatever a user replaced them with."""
+    if not isinstance(state, State):
+        raise TypeError(f"Expected a State, as from program.init, got {type(state).__name__}.")
+    if type(state.key) is type(state.step) and state.key.ndim:
+        return state
+    return state.replace(
+        step=jnp.asarray(state.step, jnp.int32), key=jax.random.key_data(state.key)
+    )

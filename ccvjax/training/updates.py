@@ -51,6 +51,8 @@ class Updater:
         if self._clip_norm is not None:
             norm = global_norm(grads)
             scale = jnp.where(norm <= self._clip_norm, 1, self._clip_norm / norm)
+            # A norm that overflows would otherwise turn the step into one of no length.
+            scale = jnp.where(jnp.isinf(norm), jnp.nan, scale)
             grads = jax.tree.map(lambda g: g * scale, grads)
         if not isinstance(opt_state, WithCopies):
             updates, opt_state = self._optimizer.update(grads, opt_state, params, **extra)
