@@ -26,8 +26,8 @@ def joined_batch(share: Any, mesh: Mesh, axis: int) -> Any:
     if len(set(_from_each(np.uint32(zlib.crc32(repr(form).encode()))))) > 1:
         raise ValueError(f"The processes' batches differ in form. This one has {describe(share)}.")
     lengths = _from_each(np.array([x.shape[axis] if x.ndim > axis else 0 for x in leaves]))
-    return structure.unflatten(
-        _joined(x, lengths[:, index], mesh, axis) for index, x in enumerate(leaves)
+    return jax.tree.unflatten(
+        structure, [_joined(x, lengths[:, index], mesh, axis) for index, x in enumerate(leaves)]
     )
 
 

@@ -166,6 +166,6 @@ def _carried(old: Any, new: Any) -> Any:
     """The next value of each variable. Training leaves alone the logs that `sow` appends to."""
     if isinstance(old, dict):
         return {name: _carried(value, new.get(name, value)) for name, value in old.items()}
-    if jax.tree.structure(old) != jax.tree.structure(new):
+    if by_path(old).keys() != by_path(new).keys():
         return old if context.is_training() else new
     return jax.tree.map(lambda x, y: jnp.asarray(y, x.dtype), old, new)

@@ -38,7 +38,7 @@ def lossless(ordering: Ordering, trace: Trace) -> Stretches:
             yield *span, ordering.in_order(trace.stretch(*span), active, _narrowing(types))
 
 
-def _widens_exactly(eqn: JaxprEqn) -> bool:
+def _widens_exactly(eqn: Any) -> bool:
     if eqn.primitive is not primitives.convert_element_type_p:
         return False
     (narrow,), (wide,) = eqn.invars, eqn.outvars
@@ -112,7 +112,10 @@ def _coding(rows: int, exact: list[bool]) -> Callable[[Array, int | None], Any]:
             return x
         shape, dtype = x.shape, x.dtype
         # float16 would overflow on values that float32 holds.
-        codec = {"format": "NHWC", "dtype": dtype if dtype == jnp.float16 else jnp.bfloat16}
+        codec: dict[str, Any] = {
+            "format": "NHWC",
+            "dtype": dtype if dtype == jnp.float16 else jnp.bfloat16,
+        }
         words = lssc_compress(x, **codec)
         return Packed(words, lambda words: lssc_decompress(words, shape, **codec).astype(dtype))
 

@@ -27,7 +27,7 @@ def profile(survey: Survey, hlo: str, run: Callable[[], Any], repeats: int) -> R
     times: collections.Counter[Any] = collections.Counter()
     for instruction, nanoseconds in _events(run, repeats):
         if (scope := scopes.get(instruction)) is not None:
-            times[find(scope), "transpose(" in scope] += nanoseconds
+            times[find(scope), "transpose(" in scope] += round(nanoseconds)
     kinds = {call.path: call.kind for call in survey.calls} | {LOSS: "", UPDATE: ""}
     rows = [
         {

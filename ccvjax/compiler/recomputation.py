@@ -128,7 +128,7 @@ class _Planner:
 
     def _cut(self, start: int, size: float) -> int:
         """The narrowest place to end a segment that saves at most `size` bytes."""
-        saved, places = 0.0, []
+        saved, places = 0.0, list[int]()
         for index in range(start, len(self._saved)):
             if index in self._loops:
                 return index

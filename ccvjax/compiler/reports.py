@@ -66,14 +66,14 @@ def explain(steps: Steps, state: State, batch: Batch, plan: Recomputation | None
     find = layer_finder(call.path for call in calls)
     notes: dict[Path, list[str]] = collections.defaultdict(list)
 
-    def training(state: State, batch: Batch, read: Callable[[Trace], Any]) -> None:
+    def training(state: State, batch: Batch) -> Trace:
         def forward(trainable: Any) -> Any:
             params = overlaid(state.params, trainable)
             with steps.network.tracing(train=True):
                 outputs, _, terms = steps.terms(params, state.collections, state.key, batch, True)
             return terms if steps.objective.loss else (outputs, terms)
 
-        read(Trace(forward, steps.trainable(state.params)))
+        return Trace(forward, steps.trainable(state.params))
 
     def noted(function: Callable[..., Any]) -> list[tuple[Path, str]]:
         with context.updated(retrace=object()), context.taking_notes() as taken:
@@ -84,14 +84,12 @@ def explain(steps: Steps, state: State, batch: Batch, plan: Recomputation | None
 
     saved: collections.Counter[Path] = collections.Counter()
     flops: collections.Counter[Path] = collections.Counter()
-    in_training = noted(lambda *args: training(*args, lambda t: saved.update(_saved(t, find))))
+    in_training = noted(lambda *args: saved.update(_saved(training(*args), find)))
     in_predict = noted(lambda s, b: steps.run(s.params, s.collections, b[0], s.key, False, ()))
     for path, text in dict.fromkeys(in_training + in_predict):
         notes[path].append(text if (path, text) in in_training else f"in predict, {text}")
     with context.backend("reference"), context.taking_notes(fuse=False):
-        jax.eval_shape(
-            lambda *args: training(*args, lambda t: flops.update(_flops(t, find))), state, batch
-        )
+        jax.eval_shape(lambda *args: flops.update(_flops(training(*args), find)), state, batch)
 
     recomputed = {call.path for call in calls if call.recomputed}
     recomputed.update(map(find, plan.recomputed_scopes() if plan else ()))

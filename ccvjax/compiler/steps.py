@@ -84,9 +84,8 @@ class Steps:
         mutable = list(collections) if update else []
         outputs, collections, reported = self.network.run(params, collections, inputs, key, mutable)
         with scope_of(LOSS), context.inside_layer(LOSS), context.outside_the_model():
-            terms = self.objective.terms(
-                inputs, *self.placement.divided((outputs, targets)), reported
-            )
+            divided, targets = self.placement.divided((outputs, targets))
+            terms = self.objective.terms(inputs, divided, targets, reported)
         return outputs, collections, terms
 
     def gradients(self, state: State, batch: Batch) -> tuple[Any, Any, Terms]:

@@ -47,7 +47,7 @@ def nested(eqn: JaxprEqn, times: int = 1, scope: str = "") -> Iterator[tuple[Jax
             yield from nested(inner, times, scope)
 
 
-def product_flops(eqn: JaxprEqn) -> int:
+def product_flops(eqn: Any) -> int:
     """Twice the multiplications of a matrix product or convolution, and 0 for anything else."""
     if eqn.primitive not in PRODUCTS:
         return 0
@@ -90,7 +90,7 @@ class Trace:
         self.is_outermost = is_outermost
         closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
         self._jaxpr = closed.jaxpr
-        self._results = jax.tree.structure(shapes)
+        self._results: Any = jax.tree.structure(shapes)
         self.given: dict[Var, Any] = dict(zip(self._jaxpr.constvars, closed.consts, strict=True))
         self.given |= zip(self._jaxpr.invars, jax.tree.leaves(args), strict=True)
 
@@ -100,7 +100,7 @@ class Trace:
             if eqn.effects or needed.intersection(eqn.outvars):
                 live.append(eqn)
                 needed.update(variables(eqn.invars))
-        self.eqns: list[JaxprEqn] = []
+        self.eqns: list[Any] = []
         for eqn in reversed(live):
             if _makes_keys(eqn) and self.given.keys() >= set(inputs := variables(eqn.invars)):
                 # A key that left a custom gradient would get a tangent, which JAX cannot pass on.

@@ -237,7 +237,7 @@ def _recomputed(module: nn.Module, function: Callable[..., Any], inputs: Any) ->
         rest = iter(arrays)
         merged = [next(rest) if is_array else x for x, is_array in zip(leaves, traced, strict=True)]
         with context.updated(recompute=True, inside_checkpoint=True):
-            return function(module, *structure.unflatten(merged))
+            return function(module, *jax.tree.unflatten(structure, merged))
 
     policy = jax.checkpoint_policies.save_only_these_names(context.KEPT)
     arrays = [leaf for leaf, is_array in zip(leaves, traced, strict=True) if is_array]

@@ -46,7 +46,11 @@ class Weighted(NamedTuple):
     def __add__(self, addend: Any) -> "Weighted":
         return self._with(operator.add, addend)
 
-    __rmul__, __radd__ = __mul__, __add__
+    def __rmul__(self, factor: Any) -> "Weighted":
+        return self * factor
+
+    def __radd__(self, addend: Any) -> "Weighted":
+        return self + addend
 
     def _with(self, function: Callable[..., Array], other: Any) -> "Weighted":
         if isinstance(other, tuple):

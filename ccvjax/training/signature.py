@@ -52,7 +52,7 @@ class Signature:
         if len(examples) == 1 and type(examples[0]) is tuple:
             examples = examples[0]
         self.specs = spec_of(arrays_in(tuple(examples)))
-        self._structure = jax.tree.structure(self.specs)
+        self._structure: Any = jax.tree.structure(self.specs)
         self._is_one_array = self._structure == jax.tree.structure((0,))
 
     def arguments(self, inputs: Any, convert: Callable[[Any], Any] = as_leaf) -> tuple[Any, ...]:

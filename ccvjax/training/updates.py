@@ -40,7 +40,8 @@ class Updater:
         return WithCopies(only(wide, narrow), state) if narrow else state
 
     def check_state(self, params: Any, opt_state: Any) -> None:
-        if jax.tree.structure(opt_state) != jax.tree.structure(jax.eval_shape(self.init, params)):
+        needed: Any = jax.tree.structure(jax.eval_shape(self.init, params))
+        if needed != jax.tree.structure(opt_state):
             raise ValueError(
                 "This state was made for another optimizer, or other trainable parameters. Keep "
                 "its weights with program.init(key, variables=state.variables)."

@@ -73,7 +73,7 @@ def test_a_loss_that_a_users_scan_would_drop_is_an_error():
 
     loop = nn.scan(Block, variable_axes={"params": 0}, split_rngs={"params": True}, length=2)
     program, state = started(lambda x: loop()(x, None)[0], X)
-    with pytest.raises(ValueError, match='"size" would be lost.*variable_axes'):
+    with pytest.raises(ValueError, match=r'"size" would be lost.*variable_axes'):
         program.step(state, X, Y)
 
 

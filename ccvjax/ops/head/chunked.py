@@ -24,7 +24,7 @@ def logits(hidden: Array, kernel: Array, bias: Array | None) -> Array:
     return z if bias is None else z + bias
 
 
-def losses(hidden: Array, kernel: Array, bias: Any, ids: Array, smoothing: float) -> Array:
+def losses(hidden: Array, kernel: Array, bias: Any, ids: Array, *, smoothing: float) -> Array:
     kernel = kernel.astype(hidden.dtype)
 
     def chunk(_: None, rows: Array, ids: Array) -> tuple[None, Array]:
@@ -47,7 +47,7 @@ def best_classes(hidden: Array, kernel: Array, bias: Array | None) -> Array:
 
 
 def losses_and_gradients(
-    hidden: Array, kernel: Array, bias: Any, ids: Array, weights: Array, smoothing: float
+    hidden: Array, kernel: Array, bias: Any, ids: Array, weights: Array, *, smoothing: float
 ) -> tuple[Array, tuple[Array, Array, Array | None]]:
     """The losses, and the gradients of `Σ weights · losses` for hidden, kernel and bias."""
     kernel = kernel.astype(hidden.dtype)

@@ -76,10 +76,16 @@ class Head:
 
     def losses(self, backend: str | None = None) -> Array:
         def backward(args: Any, _: None, weights: Array) -> Any:
-            return *chunked.losses_and_gradients(*args, weights, self._smoothing)[1], None
+            hidden, kernel, bias, ids = args
+            _, gradients = chunked.losses_and_gradients(
+                hidden, kernel, bias, ids, weights, smoothing=self._smoothing
+            )
+            return *gradients, None
 
         tuned = with_gradient(
-            self._reference, lambda *args: (chunked.losses(*args, self._smoothing), None), backward
+            self._reference,
+            lambda *args: (chunked.losses(*args, smoothing=self._smoothing), None),
+            backward,
         )
         return self._dispatch(tuned, self._reference, (), backend).reshape(self._shape)
 
@@ -94,10 +100,10 @@ class Head:
             return total(self._reference(*args[:-1]), args[-1])
 
         def inference(*args: Any) -> Array:
-            return total(chunked.losses(*args[:-1], self._smoothing), args[-1])
+            return total(chunked.losses(*args[:-1], smoothing=self._smoothing), args[-1])
 
         def forward(*args: Any) -> tuple[Array, Any]:
-            losses, gradients = chunked.losses_and_gradients(*args, self._smoothing)
+            losses, gradients = chunked.losses_and_gradients(*args, smoothing=self._smoothing)
             return total(losses, args[-1]), (*gradients, None, losses)
 
         def backward(_: Any, gradients: Any, scale: Array) -> Any:
