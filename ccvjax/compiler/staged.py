@@ -130,8 +130,8 @@ def _cotangents(output_grads: Any, specs: tuple[Any, ...], structure: Any) -> An
     needed, given = by_path(outputs), by_path(output_grads)
     if any(path not in needed or g.shape != needed[path].shape for path, g in given.items()):
         raise ValueError(
-            f"The forward pass of this tape gave {jax.tree.map(describe, outputs)}, but output_grads is "
-            f"{jax.tree.map(describe, output_grads)}. It needs the same form."
+            f"The forward pass of this tape gave {jax.tree.map(describe, outputs)}, but "
+            f"output_grads is {jax.tree.map(describe, output_grads)}. It needs the same form."
         )
 
     def cotangent(g: Array | None, spec: Any) -> Any:

@@ -53,7 +53,7 @@ class Signature:
             examples = examples[0]
         self.specs = spec_of(arrays_in(tuple(examples)))
         self._structure: Any = jax.tree.structure(self.specs)
-        self._is_one_array = self._structure == jax.tree.structure((0,))
+        self._is_one_array = len(self.specs) == 1 and hasattr(self.specs[0], "shape")
 
     def arguments(self, inputs: Any, convert: Callable[[Any], Any] = as_leaf) -> tuple[Any, ...]:
         """`inputs` as the model's positional arguments."""

@@ -75,7 +75,7 @@ class Head:
         self._reference = functools.partial(_reference, smoothing=smoothing)
 
     def losses(self, backend: str | None = None) -> Array:
-        def backward(args: Any, _: None, weights: Array) -> Any:
+        def backward(args: Any, _: Any, weights: Array) -> Any:
             hidden, kernel, bias, ids = args
             _, gradients = chunked.losses_and_gradients(
                 hidden, kernel, bias, ids, weights, smoothing=self._smoothing
