@@ -1,6 +1,7 @@
 """Times ccvjax and its peers in one run, after checking that their results agree."""
 
 import dataclasses
+import functools
 import statistics
 import time
 from collections.abc import Callable
@@ -25,6 +26,12 @@ class Case:
     tolerance: float = 1e-3
     # Gives one more figure for the case's line, such as its memory.
     note: Callable[[], str] | None = None
+
+
+def lazy(build: Callable[[], Callable[[], Any]]) -> Callable[[], Any]:
+    """A contender that is built when it first runs, so that a case left out costs nothing."""
+    build = functools.cache(build)
+    return lambda: build()()
 
 
 def finish(run: Callable[[], Any]) -> Any:

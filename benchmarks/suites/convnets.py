@@ -11,7 +11,7 @@ import torch
 
 import ccvjax as cx
 from benchmarks import peers
-from benchmarks.harness import OURS, Case
+from benchmarks.harness import OURS, Case, lazy
 from ccvjax import layers as L
 
 CLASSES = 10
@@ -157,8 +157,7 @@ def example(batch: int, pixels: int, plan: Sequence[Any]) -> tuple[Any, np.ndarr
 
 def lazy_case(name: str, peer_names: Sequence[str], build: Callable[[str], Any]) -> Case:
     """A case whose contenders are built, by name, when they first run."""
-    build = functools.cache(build)
-    return Case(name, {who: lambda who=who: build(who)() for who in (OURS, *peer_names)})
+    return Case(name, {who: lazy(functools.partial(build, who)) for who in (OURS, *peer_names)})
 
 
 def training_step(batch: int, pixels: int, plan: Sequence[Any], who: str) -> Callable[[], Any]:

@@ -10,18 +10,12 @@ import numpy as np
 import torch
 import torchvision
 
-from benchmarks.harness import OURS, Case
+from benchmarks.harness import OURS, Case, lazy
 from ccvjax import ops
 from ccvjax.pallas.requirements import AMPERE_AND_LATER, gpu_obstacle
 
 ON_GPU = jax.default_backend() == "gpu"
 DEVICE = "cuda" if ON_GPU else "cpu"
-
-
-def lazy(build: Callable[[], Callable[[], Any]]) -> Callable[[], Any]:
-    """A contender that makes its arrays when it is first called."""
-    build = functools.cache(build)
-    return lambda: build()()
 
 
 def roi_case(

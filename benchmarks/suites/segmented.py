@@ -15,7 +15,7 @@ from jax import lax
 from torch.nn.functional import grouped_mm, silu
 
 import ccvjax as cx
-from benchmarks.harness import OURS, Case
+from benchmarks.harness import OURS, Case, lazy
 from ccvjax import layers as L
 from ccvjax import ops
 
@@ -131,11 +131,7 @@ def layer_case(tokens: int, width: int, hidden: int, experts: int, top_k: int) -
 
 
 def lazy_case(name: str, builders: dict[str, Callable[[], Run]]) -> Case:
-    def on_demand(build: Callable[[], Run]) -> Run:
-        built = functools.cache(build)
-        return lambda: built()()
-
-    return Case(name, {peer: on_demand(build) for peer, build in builders.items()}, TOLERANCE)
+    return Case(name, {peer: lazy(build) for peer, build in builders.items()}, TOLERANCE)
 
 
 def jax_pass(

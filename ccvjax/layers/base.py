@@ -255,6 +255,8 @@ def located(module: nn.Module, inputs: Any) -> Iterator[None]:
             path = "/".join(module.path) or module.name
             name = f'{type(module).__name__} "{path}"' if path else type(module).__name__
             error.args = (f"{name}, given {describe(inputs) or 'no input'}: {error}",)
+            if name not in str(error):  # Some errors build their message from other fields.
+                error.add_note(f"In {name}, given {describe(inputs)}.")
             error.layer_path = module.path  # type: ignore[union-attr]
         raise
 

@@ -14,12 +14,8 @@ from ccvjax.ops.windows import Padding, Sizes, check_window, per_axis, spatial_s
 __all__ = ["Conv"]
 
 
-class Conv(Spatial):
-    """Cross-correlation over 1 to 3 spatial axes, plus a bias. See `ops.conv`.
-
-    The kernel is `[*kernel_size, inputs / groups, features]` and starts uniform on ±√(6 / fan-in).
-    An integer `kernel_size` serves every spatial axis, where Flax would take it as 1-D.
-    """
+class Convolving(Spatial):
+    """The arguments that a convolution and its adjoint share."""
 
     features: int
     kernel_size: Sizes
@@ -33,6 +29,14 @@ class Conv(Spatial):
         self.require_positive("features", "groups")
         self.require(self.features % self.groups == 0, "groups", f"a divisor of {self.features}")
         check_window(self.kernel_size, self.strides, self.padding, self.dilation)
+
+
+class Conv(Convolving):
+    """Cross-correlation over 1 to 3 spatial axes, plus a bias. See `ops.conv`.
+
+    The kernel is `[*kernel_size, inputs / groups, features]` and starts uniform on ±√(6 / fan-in).
+    An integer `kernel_size` serves every spatial axis, where Flax would take it as 1-D.
+    """
 
     def forward(self, x: Float[Array, "batch *rest"]) -> Float[Array, "batch *output"]:
         x = self.cast(self.channels_last(x))

@@ -9,16 +9,17 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from ccvjax.layers.base import fan_in_uniform
+from ccvjax.layers.convolution import Convolving
 from ccvjax.layers.spatial import Spatial
 from ccvjax.ops.convolution.entry import check_groups
 from ccvjax.ops.resample import METHODS, upsample
 from ccvjax.ops.transposed_conv import conv_transpose
-from ccvjax.ops.windows import Padding, Sizes, check_window, per_axis, spatial_shape
+from ccvjax.ops.windows import Sizes, per_axis, spatial_shape
 
 __all__ = ["ConvTranspose", "Upsample"]
 
 
-class ConvTranspose(Spatial):
+class ConvTranspose(Convolving):
     """The adjoint of `Conv`, over 1 to 3 spatial axes, plus a bias. See `ops.conv_transpose`.
 
     The kernel is `[*kernel_size, inputs, features / groups]`, ccv's and PyTorch's with its axes
@@ -26,19 +27,10 @@ class ConvTranspose(Spatial):
     window's area times `features / groups`. ccv refuses groups and has no gradient.
     """
 
-    features: int
-    kernel_size: Sizes
-    strides: Sizes = 1
-    padding: Padding = "valid"
-    dilation: Sizes = 1
-    groups: int = 1
-    use_bias: bool = True
     output_padding: Sizes = 0
 
     def check(self) -> None:
-        self.require_positive("features", "groups")
-        self.require(self.features % self.groups == 0, "groups", f"a divisor of {self.features}")
-        check_window(self.kernel_size, self.strides, self.padding, self.dilation)
+        super().check()
         per_axis("output_padding", self.output_padding, np.size(self.output_padding), least=0)
 
     def forward(self, x: Float[Array, "batch *rest"]) -> Float[Array, "batch *output"]:

@@ -5,6 +5,7 @@ from typing import Any
 import flax.struct
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 
@@ -31,8 +32,7 @@ def normalised(state: State) -> State:
     """`state` with its step and key in their own types, whatever a user replaced them with."""
     if not isinstance(state, State):
         raise TypeError(f"Expected a State, as from program.init, got {type(state).__name__}.")
-    if type(state.key) is type(state.step) and state.key.ndim:
-        return state
-    return state.replace(
-        step=jnp.asarray(state.step, jnp.int32), key=jax.random.key_data(state.key)
-    )
+    if isinstance(state.step, int | np.integer):
+        state = state.replace(step=jnp.int32(state.step))
+    # A typed key has no axis.
+    return state if state.key.ndim else state.replace(key=jax.random.key_data(state.key))

@@ -95,7 +95,8 @@ def test_ctrl_c_and_a_failing_loader_lose_nothing(fit):
     assert fit(Loader(10, KeyboardInterrupt), epochs=4)[1].interrupted
     with pytest.raises(ConnectionError) as error:
         fit(Loader(9, ConnectionError), epochs=4)
-    assert error.value.state.step == 15
+    # Ten steps before, and nine batches now, of which two only restart the earlier epochs.
+    assert error.value.state.step == 17
 
     assert_same_run(fit(Loader(), epochs=4), fit(Loader(), epochs=4, checkpoint=None))
 

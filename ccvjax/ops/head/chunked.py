@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from ccvjax.ops.products import wide_matmul
 from ccvjax.ops.sharding import varying_like
 
 # Every chunk reads the kernel and adds to its gradient, so short chunks are slow. Between these
@@ -20,7 +21,7 @@ _KERNEL_PARTS = 4
 
 
 def logits(hidden: Array, kernel: Array, bias: Array | None) -> Array:
-    z = _product(hidden, kernel)
+    z = wide_matmul(hidden, kernel)
     return z if bias is None else z + bias
 
 
@@ -66,11 +67,11 @@ def losses_and_gradients(
             (smoothing - 1) * total, mode="promise_in_bounds", unique_indices=True
         )
         exps = exps.astype(rows.dtype)
-        to_rows = _product(exps, kernel.T) * scale
+        to_rows = wide_matmul(exps, kernel.T) * scale
         # A product runs faster on a left side that is already transposed in memory.
         left = lax.optimization_barrier((rows * scale).T.astype(rows.dtype))
         if bias is not None:
-            to_bias += _product(scale.T.astype(rows.dtype), exps)[0]
+            to_bias += wide_matmul(scale.T.astype(rows.dtype), exps)[0]
         return (_add_product(to_kernel, left, exps), to_bias), (loss, to_rows)
 
     totals = jax.tree.map(lambda x: jnp.zeros(x.shape, wide), (kernel, bias))
@@ -98,17 +99,13 @@ def _add_product(total: Array, left: Array, right: Array) -> Array:
     size = math.ceil(len(total) / _KERNEL_PARTS)
 
     def add(total: Array, start: Any, size: int) -> Array:
-        part = _product(lax.dynamic_slice_in_dim(left, start, size), right)
+        part = wide_matmul(lax.dynamic_slice_in_dim(left, start, size), right)
         part += lax.dynamic_slice_in_dim(total, start, size)
         return lax.dynamic_update_slice_in_dim(total, part, start, 0)
 
     whole, rest = divmod(len(total), size)
     total = lax.fori_loop(0, whole, lambda index, total: add(total, index * size, size), total)
     return add(total, whole * size, rest) if rest else total
-
-
-def _product(a: Array, b: Array) -> Array:
-    return jnp.matmul(a, b, preferred_element_type=jnp.promote_types(a.dtype, jnp.float32))
 
 
 def _over_chunks(
