@@ -69,6 +69,10 @@ class Placement:
         """Inside a trace, puts a state, or a part of one, where it lives."""
         return variables
 
+    def returned(self, results: Any, batch: Any) -> Any:
+        """Inside a trace, readies what was computed from `batch` to leave the executable."""
+        return results
+
     def layer_outputs(self, rows: int) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
 
@@ -128,6 +132,12 @@ class DataParallel(Placement):
         return jax.tree.map(
             lambda x: lax.with_sharding_constraint(x, self._for_state(x)), variables
         )
+
+    def returned(self, results: Any, batch: Any) -> Any:
+        if all(x.shape[0] % self.mesh.size == 0 for x in jax.tree.leaves(batch) if x.ndim):
+            return results
+        # XLA would spread an uneven batch over a part of the mesh, which JAX cannot describe.
+        return lax.with_sharding_constraint(results, self._whole)
 
     def layer_outputs(self, rows: int) -> contextlib.AbstractContextManager[Any]:
         """Keeps activations divided by example, where sharded weights might pull them elsewhere."""

@@ -88,7 +88,11 @@ class Stages:
         specs, output_structure = jax.tree.flatten(spec_of(outputs))
         tape = Tape(metrics, residuals, None, (tuple(specs), output_structure))
         state = self._steps.placement.settled(advanced(state, collections))
-        return state.collections, state.key, outputs, tape
+        return (
+            state.collections,
+            state.key,
+            *self._steps.placement.returned((outputs, tape), inputs),
+        )
 
     def _backward_pass(
         self,
@@ -106,10 +110,13 @@ class Stages:
         grads = jax.tree.map(widen, grads)
         if accumulated is not None:
             grads = jax.tree.map(jnp.add, accumulated, grads)
-        return self._steps.placement.settled(grads) if params else None, tuple(
+        input_grads = tuple(
             jax.tree.map(lambda g: g if is_float(g) else None, x) if index in wanted else None
             for index, x in enumerate(input_grads)
         )
+        placement = self._steps.placement
+        grads = placement.settled(grads) if params else None
+        return grads, placement.returned(input_grads, input_grads)
 
     def _apply(self, state: State) -> State:
         grads = state.grads

@@ -70,7 +70,8 @@ class Steps:
         params = overlaid(lax.stop_gradient(params), self.trainable(params))
         with self.network.tracing(train):
             outputs, collections, _ = self.network.run(params, collections, inputs, key, mutable)
-        return outputs, {name: collections[name] for name in mutable}
+        changed = {name: collections[name] for name in mutable}
+        return self.placement.returned((outputs, changed), inputs)
 
     def test(self, state: State, batch: Batch) -> Terms:
         with self.network.tracing(train=False):
