@@ -28,7 +28,7 @@ test-gpu: $(VENV)/with-test $(VENV)/with-cuda
 # JAX would otherwise take most of the card's memory, and leave none for PyTorch.
 bench-gpu: $(VENV)/with-bench $(VENV)/with-cuda
 	JAX_PLATFORMS=cuda XLA_PYTHON_CLIENT_PREALLOCATE=false \
-		$(RUN) -m benchmarks $(or $(BENCH_ARGS),attention segmented detection)
+		$(RUN) -m benchmarks $(BENCH_ARGS)
 
 $(RUN):
 	$(PYTHON) -m venv $(VENV)

@@ -8,11 +8,12 @@ import pkgutil
 import jax
 import torch
 
-from benchmarks import harness, suites
+from benchmarks import gpu, harness, suites
 
 
 def main() -> None:
-    names = [module.name for module in pkgutil.iter_modules(suites.__path__)]
+    package = gpu if harness.on_gpu() else suites
+    names = [module.name for module in pkgutil.iter_modules(package.__path__)]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(names)}; all by default")
     parser.add_argument("-k", default="", help="run only the cases whose name contains this")
@@ -21,7 +22,7 @@ def main() -> None:
     torch.set_num_threads(os.cpu_count() or 1)
     print(f"jax {jax.__version__}, torch {torch.__version__}, {jax.devices()[0].device_kind}")
     for name in arguments.suites or names:
-        for case in importlib.import_module(f"{suites.__name__}.{name}").cases():
+        for case in importlib.import_module(f"{package.__name__}.{name}").cases():
             if arguments.k in case.name:
                 print(harness.compare(case), flush=True)
 

@@ -8,9 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 
 OURS = "ccvjax"
+# Seconds of calls that are queued at once.
+GPU_BURST = 0.015
 
 
 @dataclasses.dataclass
@@ -26,6 +28,7 @@ class Case:
     tolerance: float = 1e-3
     # Gives one more figure for the case's line, such as its memory.
     note: Callable[[], str] | None = None
+    flops: float | None = None
 
 
 def lazy(build: Callable[[], Callable[[], Any]]) -> Callable[[], Any]:
@@ -34,27 +37,45 @@ def lazy(build: Callable[[], Callable[[], Any]]) -> Callable[[], Any]:
     return lambda: build()()
 
 
-def finish(run: Callable[[], Any]) -> Any:
-    result = jax.block_until_ready(run())
-    if jax.default_backend() == "gpu":
+def finish(run: Callable[[], Any], calls: int = 1) -> Any:
+    for _ in range(calls):
+        result = run()
+    jax.block_until_ready(result)
+    if on_gpu():
         import torch
 
         torch.cuda.synchronize()
     return result
 
 
+def on_gpu() -> bool:
+    return jax.default_backend() == "gpu"
+
+
 def check_agreement(case: Case) -> None:
-    def arrays(name: str) -> list[np.ndarray]:
+    def arrays(name: str) -> list[jax.Array]:
         leaves = jax.tree.leaves(finish(case.contenders[name]))
-        leaves = [x.detach().cpu().double() if hasattr(x, "detach") else x for x in leaves]
-        return [np.asarray(x).astype(np.float64) for x in leaves]
+        return [_from_torch(x) if hasattr(x, "detach") else jnp.asarray(x) for x in leaves]
 
     ours = arrays(OURS)
     for peer in case.contenders.keys() - {OURS}:
         for index, (mine, theirs) in enumerate(zip(ours, arrays(peer), strict=True)):
-            limit = case.tolerance * np.abs(theirs).max(initial=0)
-            message = f"{case.name}: result {index} differs from that of {peer}"
-            np.testing.assert_allclose(mine, theirs, 0, limit, equal_nan=False, err_msg=message)
+            what = f"{case.name}: result {index} differs from that of {peer}"
+            assert mine.shape == theirs.shape, f"{what}: {mine.shape} and {theirs.shape}"
+            gap, largest = _gap_and_largest(mine, theirs)
+            assert gap <= case.tolerance * largest, f"{what} by {gap} in {largest}"
+
+
+def _from_torch(x: Any) -> jax.Array:
+    # Through DLPack, since NumPy has no bfloat16 and a GPU's results are too large to fetch.
+    return jnp.from_dlpack(x.detach().contiguous().clone())
+
+
+@jax.jit
+def _gap_and_largest(mine: jax.Array, theirs: jax.Array) -> tuple[jax.Array, jax.Array]:
+    mine, theirs = mine.astype(float), theirs.astype(float)
+    gaps = jnp.where(mine == theirs, 0, jnp.nan_to_num(abs(mine - theirs), nan=jnp.inf))
+    return gaps.max(initial=0), jnp.where(jnp.isfinite(theirs), abs(theirs), 0).max(initial=0)
 
 
 def measure(case: Case, rounds: int = 3, seconds: float = 0.15) -> dict[str, float]:
@@ -62,13 +83,28 @@ def measure(case: Case, rounds: int = 3, seconds: float = 0.15) -> dict[str, flo
     samples: dict[str, list[float]] = {name: [] for name in case.contenders}
     for _ in range(rounds):
         for name, run in case.contenders.items():
-            # Lets the previous contender's threads stop spinning.
-            time.sleep(0.02)
-            deadline = time.perf_counter() + seconds
-            while (start := time.perf_counter()) < deadline:
-                finish(run)
-                samples[name].append(time.perf_counter() - start)
+            samples[name] += [_queued(run)] if on_gpu() else _one_by_one(run, seconds)
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def _one_by_one(run: Callable[[], Any], seconds: float) -> list[float]:
+    # Lets the previous contender's threads stop spinning.
+    time.sleep(0.02)
+    times, deadline = [], time.perf_counter() + seconds
+    while time.perf_counter() < deadline:
+        times.append(_timed(run, 1))
+    return times
+
+
+def _queued(run: Callable[[], Any]) -> float:
+    """Calls go back to back, as in a training loop, so that launching hides behind running."""
+    return _timed(run, max(3, int(GPU_BURST / _timed(run, 1))))
+
+
+def _timed(run: Callable[[], Any], calls: int) -> float:
+    start = time.perf_counter()
+    finish(run, calls)
+    return (time.perf_counter() - start) / calls
 
 
 def compare(case: Case) -> str:
@@ -76,6 +112,7 @@ def compare(case: Case) -> str:
     check_agreement(case)
     times = measure(case)
     ours = times.pop(OURS)
+    rate = f", {case.flops / ours / 1e12:.3g} TFLOP/s" if case.flops else ""
     peers = [f"{name} {t * 1e3:.4g} ms ({t / ours:.2f}x)" for name, t in times.items()]
     notes = [case.note()] if case.note else []
-    return " | ".join([case.name, f"{OURS} {ours * 1e3:.4g} ms", *peers, *notes])
+    return " | ".join([case.name, f"{OURS} {ours * 1e3:.4g} ms{rate}", *peers, *notes])

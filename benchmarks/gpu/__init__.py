@@ -1,0 +1,1 @@
+"""The suites for a GPU. Each module has `cases()`."""
