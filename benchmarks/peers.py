@@ -1,6 +1,6 @@
 """Training steps of ccvjax and of its peers, each as a function that a `Case` can time.
 
-All use AdamW with the same settings and mean cross-entropy, and return the loss.
+All use AdamW with the same settings and mean cross-entropy in float32, and return the loss.
 """
 
 from collections.abc import Callable
@@ -13,6 +13,7 @@ import optax
 import torch
 
 import ccvjax as cx
+from benchmarks.harness import on_gpu
 
 RATE, DECAY = 1e-3, 1e-4
 
@@ -47,7 +48,8 @@ def flax_update(model: nn.Module, variables: Any) -> tuple[Any, Any]:
 
         def loss_of(params: Any) -> tuple[Any, Any]:
             logits, changed = model.apply({"params": params, **rest}, x, mutable=list(rest))
-            return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean(), changed
+            losses = optax.softmax_cross_entropy_with_integer_labels(logits.astype("float32"), y)
+            return losses.mean(), changed
 
         (loss, rest), grads = jax.value_and_grad(loss_of, has_aux=True)(params)
         updates, opt_state = optimizer.update(grads, opt_state, params)
@@ -69,12 +71,20 @@ def flax_step(model: nn.Module, variables: Any, x: Any, y: Any) -> Callable[[], 
 
 
 def torch_step(
-    model: torch.nn.Module, x: torch.Tensor, y: torch.Tensor, compiled: bool = False
+    model: torch.nn.Module,
+    x: torch.Tensor,
+    y: torch.Tensor,
+    compiled: bool = False,
+    dtype: torch.dtype | None = None,
 ) -> Callable[[], Any]:
+    """Runs on the kind of device that JAX uses, under autocast if there is a `dtype`."""
+    device = "cuda" if on_gpu() else "cpu"
+    model, x, y = model.to(device), x.to(device), y.to(device)
     optimizer = torch.optim.AdamW(model.parameters(), RATE, weight_decay=DECAY, fused=True)
 
     def loss_of(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-        return torch.nn.functional.cross_entropy(model(x).flatten(0, -2), y.flatten())
+        with torch.autocast(device, dtype, enabled=dtype is not None):
+            return torch.nn.functional.cross_entropy(model(x).flatten(0, -2), y.flatten())
 
     forward = torch.compile(loss_of, dynamic=False) if compiled else loss_of
 
