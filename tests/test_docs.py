@@ -1,26 +1,46 @@
-"""Runs the Python blocks of each page, in one namespace for the page."""
+"""The README and the manual against the code. `make docs` checks the manual's own links."""
 
 import pathlib
 import re
 
 import pytest
 
+from tests.conformance import translate_commands, translate_layers
+
 ROOT = pathlib.Path(__file__).parents[1]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+def read(page):
+    return page.read_text(encoding="utf-8")
+
+
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda p: p.name
+    "page", [page for page in PAGES if BLOCK.search(read(page))], ids=lambda page: page.name
 )
-def test_the_examples_run(page, tmp_path, monkeypatch):
+def test_the_examples_run_in_one_namespace_for_each_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "example"}
-    for block in BLOCK.findall(page.read_text()):
+    for block in BLOCK.findall(read(page)):
         exec(compile(block, page.name, "exec"), namespace)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!https?:|#)([\w./-]+\.md)", page.read_text())
+    targets = re.findall(r"\]\((?!https?:|#)([\w./-]+)", read(page))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_guide_for_ccv_users_covers_all_80_constructors_and_the_commands():
+    def translated(module):
+        members = vars(module).items()
+        own = (name for name, x in members if getattr(x, "__module__", "") == module.__name__)
+        return {name for name in own if not name.startswith("_")}
+
+    constructors = translated(translate_layers) | set(translate_layers.DIRECT)
+    commands = translated(translate_commands) - {"torchvision_roi_align"}
+    first_columns = " ".join(re.findall(r"(?m)^\| ([^|]*)", read(ROOT / "docs" / "from-ccv.md")))
+
+    assert len(constructors) == 80
+    assert constructors | commands <= set(re.findall(r"`(\w+)", first_columns))

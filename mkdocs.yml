@@ -1,0 +1,63 @@
+site_name: ccvjax
+site_description: ccv's model API as a functional model compiler on JAX, Flax and optax
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections, navigation.footer]
+  palette:
+    - media: "(prefers-color-scheme: light)"
+      scheme: default
+    - media: "(prefers-color-scheme: dark)"
+      scheme: slate
+
+nav:
+  - Start: index.md
+  - Guides:
+      - models.md
+      - training.md
+      - memory.md
+      - devices.md
+      - files.md
+      - from-ccv.md
+  - Hot operations:
+      - attention.md
+      - experts.md
+      - detection.md
+      - backends.md
+      - performance.md
+  - Reference:
+      - reference/ccvjax.md
+      - reference/layers.md
+      - reference/ops.md
+      - reference/losses.md
+  - contributing.md
+
+exclude_docs: "*.py"
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - pymdownx.superfences
+  - toc: { permalink: true, toc_depth: 3 }
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            extensions: [docs/module_signatures.py]
+            docstring_options: { warn_missing_types: false, warn_unknown_params: false }
+            docstring_section_style: list
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_full_path: false
+            show_root_toc_entry: false
+            show_source: false
