@@ -1,8 +1,17 @@
-"""Matrix products that are summed in at least float32."""
+"""Matrix products that are summed in at least float32, in the forms that XLA runs well."""
 
+from collections.abc import Callable
+
+import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array, Float
+
+# The elements of a product's result up to which memory, not arithmetic, limits it.
+NARROW_PRODUCT = 2048
+# XLA's CPU back end hands a sum of at least this many elements to its kernel library.
+LIBRARY_SUM = 4096
 
 
 def wide_matmul(a: Array, b: Array) -> Array:
@@ -15,6 +24,31 @@ def summed_outer_products(
     a: Float[Array, "*rows m"], b: Float[Array, "*rows n"]
 ) -> Float[Array, "m n"]:
     """The sum of `a ⊗ b` over all rows: the gradient of a kernel."""
-    # XLA's CPU product with a transposed left side is slower than a transpose and a product.
-    left = lax.optimization_barrier(a.reshape(-1, a.shape[-1]).T)
+    left = a.reshape(-1, a.shape[-1]).T
+    if a.shape[-1] * b.shape[-1] > NARROW_PRODUCT:
+        # XLA's CPU back end would fold the transpose into a product of half the speed.
+        left = lax.optimization_barrier(left)
     return wide_matmul(left, b.reshape(-1, b.shape[-1]))
+
+
+def unfused(fn: Callable[..., Array]) -> Callable[..., Array]:
+    """`fn`, which XLA will not fuse with the code around it.
+
+    A loop that ends in a reshape of its last axis is not vectorised, and a product that is taken
+    into a later sum runs several times slower.
+    """
+    return lambda *args: set_xla_metadata(jax.jit(fn)(*args), inlineable="false")
+
+
+def on_all_cores(product: Callable[..., Array]) -> Callable[..., Array]:
+    """A convolution or a batch of small matrix products, which jax 0.10 would run on one core.
+
+    The CPU's kernel library divides only the rows and columns of a product among its threads, but
+    every axis of an elementwise step. It takes both as one call if a sum is next to them.
+    """
+
+    def plus_zero(*args: Array) -> Array:
+        y = product(*args)
+        return y + lax.optimization_barrier(jnp.zeros(LIBRARY_SUM, y.dtype)).sum()
+
+    return unfused(plus_zero if jax.__version_info__ < (0, 11) else product)

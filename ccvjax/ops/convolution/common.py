@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array
 
 from ccvjax.ops.derivatives import Args, with_gradient
@@ -71,15 +70,6 @@ def _run(forward: Any, backward: Any, window: Window, *args: Any) -> Array:
 
 def reference(window: Window) -> Callable[..., Array]:
     return lambda x, kernel, *source: plain(x, kernel, window)
-
-
-def unfused(fn: Callable[..., Array]) -> Callable[..., Array]:
-    """`fn`, which XLA will not fuse with the code around it.
-
-    A loop that ends in a reshape of its last axis is not vectorised, and a product that is taken
-    into a later sum runs several times slower.
-    """
-    return lambda *args: set_xla_metadata(jax.jit(fn)(*args), inlineable="false")
 
 
 def over_slices(

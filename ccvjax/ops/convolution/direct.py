@@ -5,19 +5,21 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
-from ccvjax.ops.convolution.common import Source, over_slices, plain, tuned, unfused
+from ccvjax.ops.arrays import widen
+from ccvjax.ops.convolution.common import Source, over_slices, plain, tuned
 from ccvjax.ops.dispatch import Lowering, unless_cpu
+from ccvjax.ops.phases import phases_of
+from ccvjax.ops.products import on_all_cores, summed_outer_products, unfused, wide_matmul
 from ccvjax.ops.windows import Window, pad_spatial, unit_window
 
 # The elements of the patches that are held at one time.
 SLICE = 2**20
 # Below this many channels, the products of one pixel are too short to fill a vector.
 FEW_CHANNELS = 8
-# The elements of a product's result up to which memory, not arithmetic, limits it.
-NARROW_PRODUCT = 2048
+# XLA's convolution reads the whole kernel for each row of outputs, which a short row cannot repay.
+SHORT_ROW = 16
 
 
 def lowering(x: Array, kernel: Array, window: Window) -> Lowering:
@@ -30,17 +32,45 @@ def lowering(x: Array, kernel: Array, window: Window) -> Lowering:
 def _forward(source: Source, kernel: Array, window: Window) -> Array:
     x, (inputs, features) = source.read(), kernel.shape[-2:]
     if math.prod(window.size) == 1:
-        (pixels,) = window.taps(x)
-        y = unfused(jnp.matmul)(pixels.reshape(-1, inputs), kernel.reshape(inputs, features))
-        return y.reshape(*pixels.shape[:-1], features)
-    if not _is_narrow(x, window):
-        return unfused(functools.partial(plain, window=window))(x, kernel)
-    # A row of the window is one run of memory, so it can count as a longer row of one channel.
-    x = pad_spatial(x, window.padding)
-    kernel = kernel.reshape(*window.size[:-1], -1, 1, features)
-    strides = (*window.strides[:-1], window.strides[-1] * inputs)
-    rows = Window(kernel.shape[:-2], strides, ((0, 0),) * len(strides), window.dilation)
-    return unfused(functools.partial(plain, window=rows))(x.reshape(*x.shape[:-2], -1, 1), kernel)
+        return _apply(window.taps(x)[0], kernel)
+    output = window.output_shape(x.shape[1:-1])
+    if _gathers(x, kernel, window):
+
+        def of_slice(x: Array) -> tuple[Array, None]:
+            return _apply(window.patches(x), kernel).astype(x.dtype), None
+
+        return over_slices(of_slice, _examples_per_slice(kernel, output), source)[0]
+    if _is_narrow(x, window):
+        # A row of the window is one run of memory, so it can count as a longer row of one channel.
+        x = pad_spatial(x, window.padding)
+        x, kernel = (
+            x.reshape(*x.shape[:-2], -1, 1),
+            kernel.reshape(*window.size[:-1], -1, 1, features),
+        )
+        strides = (*window.strides[:-1], window.strides[-1] * inputs)
+        window = Window(kernel.shape[:-2], strides, ((0, 0),) * len(strides), window.dilation)
+    return on_all_cores(functools.partial(plain, window=window))(widen(x), widen(kernel))
+
+
+def _gathers(x: Array, kernel: Array, window: Window) -> bool:
+    output = window.output_shape(x.shape[1:-1])
+    return not _is_narrow(x, window) and (output[-1] < SHORT_ROW or x.dtype == jnp.bfloat16)
+
+
+def _apply(patches: Array, kernel: Array) -> Array:
+    """The product of the kernel with each patch or pixel."""
+    features = kernel.shape[-1]
+    depth = kernel.size // features
+    y = unfused(lambda a, b: wide_matmul(a.reshape(-1, depth), b.reshape(depth, -1)))(
+        patches, kernel
+    )
+    return y.reshape(*patches.shape[: kernel.ndim - 1], features)
+
+
+def _examples_per_slice(kernel: Array, output: tuple[int, ...]) -> int:
+    # Each slice also passes over the whole kernel, so it needs enough pixels to pay for that.
+    features = kernel.shape[-1]
+    return max(SLICE * features // kernel.size, 4 * features) // math.prod(output)
 
 
 def _is_narrow(x: Array, window: Window) -> bool:
@@ -51,21 +81,32 @@ def _backward(source: Source, kernel: Array, g: Array, window: Window) -> tuple[
     x = source.read()
     if math.prod(window.size) == 1:
         pixels, scatter = jax.vjp(lambda x: window.taps(x)[0], x)
-        (to_x,) = scatter(_forward(Source(g), kernel.mT, unit_window(len(window.size))))
-        return to_x, _summed_outer_products(pixels, g, x.ndim - 1).reshape(kernel.shape)
-    (to_x,) = jax.linear_transpose(lambda x: plain(x, kernel, window), x)(g)
+        (to_x,) = scatter(_apply(g, kernel.mT).astype(x.dtype))
+        return to_x, unfused(summed_outer_products)(pixels, g).reshape(kernel.shape)
+    to_x = _input_gradient(g, kernel, window, x.shape[1:-1])
     if _is_narrow(x, window):
         return to_x, _narrow_kernel_gradient(x, g, window).reshape(kernel.shape)
-    return to_x, _kernel_gradient(source, g, window).reshape(kernel.shape)
 
-
-def _kernel_gradient(source: Source, g: Array, window: Window) -> Array:
     def of_slice(x: Array, g: Array) -> tuple[None, Array]:
-        return None, _summed_outer_products(g, window.patches(x), g.ndim - 1)
+        multiply = unfused(lambda g, p: summed_outer_products(g, p.reshape(*g.shape[:-1], -1)))
+        return None, multiply(g, window.patches(x))
 
-    # Each slice also adds to the whole kernel, so it needs enough pixels to pay for that.
-    pixels = max(SLICE // (math.prod(window.size) * source.x.shape[-1]), 4 * g.shape[-1])
-    return over_slices(of_slice, pixels // math.prod(g.shape[1:-1]), source, g)[1].T
+    to_kernel = over_slices(of_slice, _examples_per_slice(kernel, g.shape[1:-1]), source, g)[1]
+    return to_x, to_kernel.T.reshape(kernel.shape)
+
+
+def _input_gradient(g: Array, kernel: Array, window: Window, spatial: tuple[int, ...]) -> Array:
+    """A convolution of `g` with no stride, whose features are all phases of a block of inputs."""
+    inputs, features = kernel.shape[-2:]
+    rank = len(spatial)
+    phases = phases_of(window, spatial)
+    # Position -1, where a tap does not read a phase, finds the matrix of zeros.
+    matrices = jnp.pad(kernel.reshape(-1, inputs, features), ((0, 1), (0, 0), (0, 0)))
+    weights = matrices[phases.positions].reshape(*phases.window.size, -1, features).mT
+    blocks = _forward(Source(g), weights, phases.window)
+    blocks = blocks.reshape(*blocks.shape[:-1], *window.strides, inputs)
+    order = [axis + offset for axis in range(1, rank + 1) for offset in (0, rank)]
+    return phases.join(blocks.transpose(0, *order, -1))
 
 
 def _narrow_kernel_gradient(x: Array, g: Array, window: Window) -> Array:
@@ -81,15 +122,3 @@ def _narrow_kernel_gradient(x: Array, g: Array, window: Window) -> Array:
     sums = unfused(slide)(columns.patches(x), g)
     sums = sums[0, 0, : window.size[-1] * depth]
     return sums.reshape(window.size[-1], -1, x.shape[-1], g.shape[-1]).swapaxes(0, 1)
-
-
-def _summed_outer_products(a: Array, b: Array, axes: int) -> Float[Array, "m n"]:
-    """The sum over the first `axes` axes of `a ⊗ b`, each flattened over its other axes."""
-
-    def multiply(a: Array, b: Array) -> Array:
-        a, b = (v.reshape(math.prod(v.shape[:axes]), -1) for v in (a, b))
-        # XLA folds a transpose into a product of half the speed, which pays only for a narrow one.
-        left = a.T if a.shape[1] * b.shape[1] <= NARROW_PRODUCT else lax.optimization_barrier(a.T)
-        return jnp.matmul(left, b, preferred_element_type=jnp.promote_types(a.dtype, jnp.float32))
-
-    return unfused(multiply)(a, b)

@@ -15,17 +15,22 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from ccvjax.ops.arrays import widen
-from ccvjax.ops.convolution.common import Source, over_slices, tuned, unfused
+from ccvjax.ops.convolution.common import Source, over_slices, tuned
 from ccvjax.ops.dispatch import Lowering, unless_cpu
+from ccvjax.ops.products import on_all_cores, unfused
 from ccvjax.ops.windows import Pairs, Window, pad_spatial
 
 # Where the polynomials are evaluated, beside infinity. These round less than 0, ±1 and ±2 do.
 POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 # The transformed elements that are held at one time, on the wider side of the product.
 SLICE = 2**19
+# The columns up to which XLA may not divide a product among threads.
+ONE_TASK = 128
 # In multiplications of a direct convolution: the cost of one here, where the products are smaller,
 # and of transforming an element of an image and of a kernel.
 PRODUCT_COST, IMAGE_COST, KERNEL_COST = 1.25, 35, 80
+# A transformed kernel of more elements goes through main memory.
+CACHED_KERNEL = 2**21
 
 
 def lowering(x: Array, kernel: Array, window: Window) -> Lowering:
@@ -42,7 +47,9 @@ def lowering(x: Array, kernel: Array, window: Window) -> Lowering:
 def _cost(x: Array, kernel: Array, tile: int) -> float:
     inputs, features = kernel.shape[-2:]
     per_tile = PRODUCT_COST * inputs * features + IMAGE_COST * (inputs + features)
-    return (tile + 2) ** 2 * (len(x) * _tiles(x, tile) * per_tile + KERNEL_COST * inputs * features)
+    weights = (tile + 2) ** 2 * inputs * features
+    per_weight = KERNEL_COST * (1 if weights <= CACHED_KERNEL else 4)
+    return (tile + 2) ** 2 * len(x) * _tiles(x, tile) * per_tile + weights * per_weight
 
 
 def _best_tile(x: Array, kernel: Array) -> int:
@@ -75,7 +82,7 @@ def _forward(source: Source, kernel: Array, window: Window) -> Array:
     output = window.output_shape(source.x.shape[1:3])
 
     def of_slice(x: Array) -> tuple[Array, None]:
-        products = _transform_input(x, window.padding, tile) @ weights
+        products = _multiply(_transform_input(x, window.padding, tile), weights)
         return _transform_output(products, output, tile).astype(x.dtype), None
 
     return over_slices(of_slice, _examples_per_slice(source.x, kernel, tile), source)[0]
@@ -88,12 +95,16 @@ def _backward(source: Source, kernel: Array, g: Array, window: Window) -> tuple[
 
     def of_slice(x: Array, g: Array) -> tuple[Array, Array]:
         g = _transform_input(g, padding, tile)
-        to_x = _transform_output(g @ weights, x.shape[1:3], tile)
-        return to_x.astype(x.dtype), _transform_blocks(x, tile) @ g
+        to_x = _transform_output(_multiply(g, weights), x.shape[1:3], tile)
+        return to_x.astype(x.dtype), _multiply(_transform_blocks(x, tile), g)
 
     to_x, to_weights = over_slices(of_slice, _examples_per_slice(source.x, kernel, tile), source, g)
     flipped = _on_both_axes(_matrices(tile)[1][:, ::-1])
     return to_x, _product(flipped.T, to_weights).reshape(kernel.shape)
+
+
+def _multiply(a: Float[Array, "points m k"], b: Float[Array, "points k n"]) -> Array:
+    return on_all_cores(jnp.matmul)(a, b) if b.shape[-1] <= ONE_TASK else a @ b
 
 
 def _transform_kernel(kernel: Array, tile: int) -> Float[Array, "points inputs features"]:
