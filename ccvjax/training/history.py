@@ -75,4 +75,7 @@ class History(Mapping[str, list[float]]):
             panel.set_title(name, parse_math=False)
             panel.set_xlabel("step")
         figure.tight_layout()
+        if "inline" in pyplot.get_backend():
+            # A notebook shows a cell's last value, and then once more if that figure is still open.
+            figure._repr_mimebundle_ = lambda **_: pyplot.close(figure)  # type: ignore[attr-defined]
         return figure
