@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import jax
 import numpy as np
 
 from ccvjax.ops.arrays import is_float
+from ccvjax.training.progress import progress_bar
 
 # JAX's CPU runtime adopts a buffer with this alignment instead of copying it.
 _ALIGNMENT = 64
@@ -163,19 +163,10 @@ def fill(array: np.ndarray, file: BinaryIO, offset: int) -> np.ndarray:
     return array
 
 
-def progress_bar(verb: str, tensors: Mapping[str, Tensor], progress: bool | None) -> Any:
-    """A bar over bytes. Unless it is asked for, it shows only to a person, and after a second."""
-    from tqdm.auto import tqdm
-
-    watched = sys.stderr.isatty() or "ipykernel" in sys.modules
-    return tqdm(
-        desc=verb,
-        total=sum(tensor.nbytes for tensor in tensors.values()),
-        unit="B",
-        unit_scale=True,
-        delay=0 if progress else 1,
-        disable=not (watched and jax.process_index() == 0 if progress is None else progress),
-    )
+def _bar(verb: str, tensors: Mapping[str, Tensor], progress: bool | None) -> Any:
+    """A bar over bytes. Unless it is asked for, it shows only after a second."""
+    total, delay = sum(tensor.nbytes for tensor in tensors.values()), 0 if progress else 1
+    return progress_bar(progress, desc=verb, total=total, unit="B", unit_scale=True, delay=delay)
 
 
 def each_array(
@@ -184,7 +175,7 @@ def each_array(
     """`use(name, array)` for each tensor, with one array in memory at a time."""
     require_sound(tensors.values())
     results = {}
-    with progress_bar(verb, tensors, progress) as bar:
+    with _bar(verb, tensors, progress) as bar:
         for name, tensor in tensors.items():
             results[name] = use(name, tensor.read())
             bar.update(tensor.nbytes)

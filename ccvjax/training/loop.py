@@ -23,6 +23,7 @@ from ccvjax.training.checkpoints import keeping
 from ccvjax.training.history import VALIDATION, History
 from ccvjax.training.objective import TOTAL, Terms
 from ccvjax.training.passes import Passes, seed_of
+from ccvjax.training.progress import progress_bar
 from ccvjax.training.state import State
 
 _CALLS_IN_FLIGHT = 2
@@ -197,7 +198,7 @@ def fit(
     passes = Passes(lambda seed: runner.read(data, seed), seed_of(state))
     validate = (lambda state: evaluate(runner, state, validation)) if validation else None
     with (
-        _progress_bar(schedule.length(data), progress) as bar,
+        progress_bar(progress, total=schedule.length(data), unit="step") as bar,
         keeping(checkpoint, run := _Run(runner, state, bar), passes, data) as keeper,
     ):
         try:
@@ -266,14 +267,6 @@ def _summed(stacked: Terms, total: Terms | None) -> Terms:
 
 def _floats(terms: Terms) -> dict[str, float]:
     return {name: float(value) for name, value in terms.means().items()}
-
-
-def _progress_bar(total: int | None, progress: bool | None) -> Any:
-    from tqdm.auto import tqdm
-
-    if progress is None:
-        progress = sys.stderr.isatty() or "ipykernel" in sys.modules
-    return tqdm(total=total, unit="step", disable=not progress or jax.process_index() > 0)
 
 
 @contextlib.contextmanager
