@@ -1,4 +1,4 @@
-"""Shows mkdocstrings the arguments and inputs of Linen modules, which have no `__init__` to read."""
+"""Gives mkdocstrings the arguments and inputs of Linen modules, which declare no `__init__`."""
 
 import inspect
 from typing import Any

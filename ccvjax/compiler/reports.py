@@ -87,7 +87,10 @@ def explain(steps: Steps, state: State, batch: Batch, plan: Recomputation | None
     in_training = noted(lambda *args: saved.update(_saved(training(*args), find)))
     in_predict = noted(lambda s, b: steps.run(s.params, s.collections, b[0], s.key, False, ()))
     for path, text in dict.fromkeys(in_training + in_predict):
-        notes[path].append(text if (path, text) in in_training else f"in predict, {text}")
+        if (path, text) not in in_training:
+            is_explained = any(text == told for _, told in in_training)
+            text = "in predict, " + (text.partition("\n")[0] if is_explained else text)
+        notes[path].append(text)
     with context.backend("reference"), context.taking_notes(fuse=False):
         jax.eval_shape(lambda *args: flops.update(_flops(training(*args), find)), state, batch)
 

@@ -2,6 +2,7 @@
 
 import html
 import io
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -59,10 +60,16 @@ def _as_text(columns: list[str], sides: list[Any], cells: list[list[str]]) -> st
 def _as_html(columns: list[str], sides: list[str], cells: list[list[str]]) -> str:
     def line(tag: str, texts: list[str]) -> str:
         style = "white-space:pre-wrap;vertical-align:top;text-align"
-        parts = zip(sides, map(html.escape, texts), strict=True)
+        parts = zip(sides, map(_folded, texts), strict=True)
         return (
             "<tr>" + "".join(f'<{tag} style="{style}:{s}">{t}</{tag}>' for s, t in parts) + "</tr>"
         )
 
     body = "".join(line("td", row) for row in cells)
     return f"<table><thead>{line('th', columns)}</thead><tbody>{body}</tbody></table>"
+
+
+def _folded(text: str) -> str:
+    """`text` as HTML, where indented lines open on a click on the line above them."""
+    details = r"<details><summary>\1</summary>\2</details>"
+    return re.sub(r"(.*)\n((?:  .*\n?)+)", details, html.escape(text))

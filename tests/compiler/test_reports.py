@@ -59,6 +59,14 @@ def test_explain_names_each_lowering_and_why_not_the_others():
         assert "(reference)" in by_layer(program.explain())["attend"]["lowering"]
 
 
+def test_explain_gives_its_reasons_once_and_folds_them_in_a_notebook():
+    model = cx.Sequential([L.Conv(4, 3), L.BatchNorm()])
+    report = cx.compile(model, normal(0, 2, 8, 8, 3)).explain()
+    assert "in predict, conv: " in report
+    assert not re.search(r"in predict, conv: .*\n +not ", report)
+    assert re.search(r"<summary>conv: [^<\n]*</summary>  not [^<]*</details>", report._repr_html_())
+
+
 def test_dot_follows_the_data():
     x = cx.Input()
     inner = cx.Sequential([L.Dense(4, name="a"), L.Tanh(name="b")], name="f", checkpoint=True)
