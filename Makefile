@@ -2,9 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 PYTEST_ARGS ?=
 BENCH_ARGS ?=
+SWEEP_ARGS ?=
 RUN = $(VENV)/bin/python
 
-.PHONY: demo test lint bench test-gpu bench-gpu
+.PHONY: demo test lint bench sweep test-gpu bench-gpu
 .PRECIOUS: $(VENV)/with-%
 
 demo: $(VENV)/with-nothing
@@ -21,6 +22,9 @@ lint: $(VENV)/with-lint
 
 bench: $(VENV)/with-bench
 	JAX_PLATFORMS=cpu $(RUN) -m benchmarks $(BENCH_ARGS)
+
+sweep: $(VENV)/with-bench
+	JAX_PLATFORMS=cpu $(RUN) -m benchmarks.sweep $(SWEEP_ARGS)
 
 test-gpu: $(VENV)/with-test $(VENV)/with-cuda
 	JAX_PLATFORMS=cuda $(RUN) -m pytest -q tests/ops tests/pallas tests/conformance $(PYTEST_ARGS)

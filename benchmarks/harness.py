@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 OURS = "ccvjax"
 # Seconds of calls that are queued at once.
@@ -53,16 +54,21 @@ def on_gpu() -> bool:
 
 
 def check_agreement(case: Case) -> None:
-    def arrays(name: str) -> list[jax.Array]:
+    # A CPU would spend longer compiling the comparison of each shape than making it.
+    xp = jnp if on_gpu() else np
+    compare = functools.partial(_gap_and_largest, xp=xp)
+    compare = jax.jit(compare) if on_gpu() else np.errstate(invalid="ignore")(compare)
+
+    def arrays(name: str) -> list[Any]:
         leaves = jax.tree.leaves(finish(case.contenders[name]))
-        return [_from_torch(x) if hasattr(x, "detach") else jnp.asarray(x) for x in leaves]
+        return [xp.asarray(_from_torch(x) if hasattr(x, "detach") else x) for x in leaves]
 
     ours = arrays(OURS)
     for peer in case.contenders.keys() - {OURS}:
         for index, (mine, theirs) in enumerate(zip(ours, arrays(peer), strict=True)):
             what = f"{case.name}: result {index} differs from that of {peer}"
             assert mine.shape == theirs.shape, f"{what}: {mine.shape} and {theirs.shape}"
-            gap, largest = _gap_and_largest(mine, theirs)
+            gap, largest = compare(mine, theirs)
             assert gap <= case.tolerance * largest, f"{what} by {gap} in {largest}"
 
 
@@ -71,25 +77,26 @@ def _from_torch(x: Any) -> jax.Array:
     return jnp.from_dlpack(x.detach().contiguous().clone())
 
 
-@jax.jit
-def _gap_and_largest(mine: jax.Array, theirs: jax.Array) -> tuple[jax.Array, jax.Array]:
-    mine, theirs = mine.astype(float), theirs.astype(float)
-    gaps = jnp.where(mine == theirs, 0, jnp.nan_to_num(abs(mine - theirs), nan=jnp.inf))
-    return gaps.max(initial=0), jnp.where(jnp.isfinite(theirs), abs(theirs), 0).max(initial=0)
+def _gap_and_largest(mine: Any, theirs: Any, xp: Any) -> tuple[Any, Any]:
+    mine, theirs = mine.astype(xp.float32), theirs.astype(xp.float32)
+    gaps = xp.where(mine == theirs, 0, xp.nan_to_num(abs(mine - theirs), nan=xp.inf))
+    return gaps.max(initial=0), xp.where(xp.isfinite(theirs), abs(theirs), 0).max(initial=0)
 
 
-def measure(case: Case, rounds: int = 3, seconds: float = 0.15) -> dict[str, float]:
+def measure(
+    case: Case, rounds: int = 3, seconds: float = 0.15, rest: float = 0.02
+) -> dict[str, float]:
     """The median seconds per call. Contenders take turns, so that drift reaches them all."""
     samples: dict[str, list[float]] = {name: [] for name in case.contenders}
     for _ in range(rounds):
         for name, run in case.contenders.items():
-            samples[name] += [_queued(run)] if on_gpu() else _one_by_one(run, seconds)
+            samples[name] += [_queued(run)] if on_gpu() else _one_by_one(run, seconds, rest)
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def _one_by_one(run: Callable[[], Any], seconds: float) -> list[float]:
+def _one_by_one(run: Callable[[], Any], seconds: float, rest: float) -> list[float]:
     # Lets the previous contender's threads stop spinning.
-    time.sleep(0.02)
+    time.sleep(rest)
     times, deadline = [], time.perf_counter() + seconds
     while time.perf_counter() < deadline:
         times.append(_timed(run, 1))

@@ -1,0 +1,1 @@
+"""Times every public layer, loss and op against plain JAX and PyTorch."""

@@ -1,0 +1,1 @@
+"""The tables of the sweep. Each module has a `works()` that yields `Work`s."""
