@@ -1,6 +1,7 @@
 """Gives a tuned lowering its hand-written gradient, without losing higher derivatives."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -27,6 +28,14 @@ def with_gradient(
     differentiable. They are traced outside the context and must not read it.
     """
     save = context.keep if context.current().recompute is False else lambda tree: tree
+    # A pass may be traced after the caller has left its `jax.default_matmul_precision`.
+    precision = jax.default_matmul_precision.value
+
+    def as_called(function: Callable[..., Any], *args: Any) -> Any:
+        with jax.default_matmul_precision(precision):
+            return function(*args)
+
+    reference, forward, backward = (partial(as_called, f) for f in (reference, forward, backward))
 
     def reference_backward(args: Args, cotangent: Any) -> Args:
         return _gradients_for(args, jax.vjp(reference, *args)[1](cotangent))

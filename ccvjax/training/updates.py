@@ -72,7 +72,7 @@ class Updater:
 
 
 def global_norm(grads: Any) -> Array:
-    return jnp.sqrt(sum((jnp.vdot(g, g) for g in jax.tree.leaves(grads)), jnp.zeros(())))
+    return jnp.sqrt(sum((jnp.square(g).sum() for g in jax.tree.leaves(grads)), jnp.zeros(())))
 
 
 def _checked(optimizer: Any) -> optax.GradientTransformationExtraArgs:

@@ -43,3 +43,19 @@ def test_a_tuned_lowering_differentiates_twice_inside_a_scan():
         return jax.jit(jax.grad(lambda w: (jax.grad(total)(w) ** 2).sum()))(normal(1, 3, 3))
 
     assert_close(curvature(tuned), curvature(lambda x, w: reference(x, w, 2)))
+
+
+def test_the_backward_pass_keeps_the_precision_of_the_call():
+    def square(x):
+        op = with_gradient(
+            lambda x: x @ x, lambda x: (x @ x, None), lambda a, _, g: (g @ a[0].T + a[0].T @ g,)
+        )
+        return op(x).sum()
+
+    def precise(x):
+        with jax.default_matmul_precision("highest"):
+            return square(x)
+
+    with jax.default_matmul_precision("default"):
+        text = jax.jit(jax.value_and_grad(precise)).lower(jnp.ones((2, 2))).as_text()
+    assert text.count("[HIGHEST, HIGHEST]") == text.count("dot_general") == 3

@@ -31,6 +31,7 @@ import ccvjax as cx
 from ccvjax.pallas.requirements import OLDEST_JAX
 
 ON_GPU = os.environ.get("JAX_PLATFORMS", "").startswith("cuda")
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs JAX_PLATFORMS=cuda")
 
 H100 = """
 platform_name: "CUDA"

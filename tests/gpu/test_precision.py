@@ -1,0 +1,99 @@
+"""A GPU can multiply float32 as TF32. Only products that the user wrote may, and only if allowed."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import ccvjax as cx
+from ccvjax import ops
+from ccvjax.training.updates import global_norm
+from tests.support.checks import normal
+from tests.support.kernels import needs_gpu
+
+pytestmark = needs_gpu
+
+# TF32 keeps 11 bits, for an error near 3e-4.
+FULL, TF32 = 2e-5, 2e-3
+IMAGE, HEADS = (4, 24, 24, 64), (2, 384, 4, 64)
+CORNERS = np.random.default_rng(0).integers(0, 48, (64, 2, 2)).cumsum(1).reshape(-1, 4) / 4
+
+
+def lstm(x, input_kernel, hidden_kernel):
+    weights = ops.LSTMWeights(input_kernel / 8, hidden_kernel / 8, *np.zeros((2, 256), x.dtype))
+    return ops.lstm(x, [weights])[0]
+
+
+def head(hidden, kernel):
+    return ops.linear_cross_entropy(hidden, kernel / 8, np.arange(len(hidden)))
+
+
+def gated_delta(q, k, v, gates):
+    return ops.gated_delta(q, k / 8, v, -(gates**2) / 8, jax.nn.sigmoid(gates))[0]
+
+
+def roi_align(x):
+    return ops.roi_align(x, CORNERS.astype(x.dtype), (4, 4), image_index=np.arange(64) % 4)
+
+
+WRITTEN_PRODUCTS = {
+    "dense": (
+        lambda x, kernel: cx.layers.Dense(256, False).apply({"params": {"kernel": kernel}}, x),
+        [(256, 256), (256, 256)],
+    ),
+    "conv": (ops.conv, [IMAGE, (3, 3, 64, 64)]),
+    "conv_transpose": (lambda *args: ops.conv_transpose(*args, strides=2), [IMAGE, (2, 2, 64, 64)]),
+    "attention": (lambda *args: ops.attention(*args, causal=True), [HEADS] * 3),
+    "segmented_matmul": (
+        lambda *args: ops.segmented_matmul(*args, np.array([100, 0, 300, 112])),
+        [(512, 128), (4, 128, 128)],
+    ),
+    "linear_cross_entropy": (head, [(2048, 64), (64, 2049)]),
+    "lstm": (lstm, [(32, 8, 64), (64, 256), (64, 256)]),
+}
+OTHER_SUMS = {
+    "upsample": (lambda x: ops.upsample(x, (41, 48), "bilinear"), [IMAGE]),
+    "avg_pool": (lambda x: ops.avg_pool(x, 3, strides=2, padding=1), [IMAGE]),
+    "roi_align": (roi_align, [IMAGE]),
+    "walsh_hadamard_transform": (ops.walsh_hadamard_transform, [(64, 1024)]),
+    "index_select": (lambda x: ops.index_select(x, np.arange(1024) % 64), [(64, 128)]),
+    "scatter_add": (lambda x: ops.scatter_add(x, np.arange(1024) % 64, 64), [(1024, 128)]),
+    "layer_norm": (ops.layer_norm, [IMAGE, (64,), (64,)]),
+    "group_norm": (lambda *args: ops.group_norm(*args, groups=8), [IMAGE, (64,), (64,)]),
+    "batch_norm": (lambda *args: ops.batch_norm(*args)[0], [IMAGE, (64,), (64,)]),
+    "gated_delta": (gated_delta, [*[(1, 128, 2, 64)] * 3, (1, 128, 2)]),
+    "global_norm": (global_norm, [(512, 512)]),
+}
+
+
+def largest_error(function, shapes, precision):
+    """Of the result and the gradients in float32, beside those of the reference in float64."""
+
+    def run(*args):
+        # Around the call alone, which a hand-written gradient has to remember.
+        def call(*args):
+            with jax.default_matmul_precision(precision):
+                return function(*args)
+
+        y, pull_back = jax.vjp(call, *args)
+        return y, *pull_back(jnp.asarray(normal(9, *y.shape), y.dtype))
+
+    args = [normal(seed, *shape) for seed, shape in enumerate(shapes)]
+    with jax.default_matmul_precision("default"):
+        results = jax.device_get(jax.jit(run)(*args))
+    with jax.enable_x64(), cx.backend("reference"):
+        exact = jax.device_get(jax.jit(run)(*(x.astype(np.float64) for x in args)))
+    return np.max(
+        [np.linalg.norm(x - e) / np.linalg.norm(e) for x, e in zip(results, exact, strict=True)]
+    )
+
+
+@pytest.mark.parametrize("name", WRITTEN_PRODUCTS)
+def test_written_products_follow_the_precision_setting(name):
+    assert largest_error(*WRITTEN_PRODUCTS[name], "highest") < FULL
+    assert largest_error(*WRITTEN_PRODUCTS[name], "default") < TF32
+
+
+@pytest.mark.parametrize("name", OTHER_SUMS)
+def test_all_other_sums_are_full_float32(name):
+    assert largest_error(*OTHER_SUMS[name], "default") < FULL
