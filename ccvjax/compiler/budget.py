@@ -23,31 +23,33 @@ def workspace(compiled: jax.stages.Compiled) -> int:
 class Plan(NamedTuple):
     executable: Executable
     recomputation: Recomputation | None
-
-
-def planned(
-    function: Callable[..., Any], steps: Steps, recomputation: Recomputation | None, donate: bool
-) -> Executable:
-    """The executable of `function(steps, *args)` under a plan."""
-    saving = dataclasses.replace(steps.saving, recomputation=recomputation)
-    steps = dataclasses.replace(steps, saving=saving)
-
-    def step(*args: Any) -> Any:
-        return function(steps, *args)
-
-    return Executable(step, steps.placement, donate_argnums=(0,) * donate)
+    # Measured only under a budget.
+    workspace: int = 0
 
 
 class Planner:
-    """Runs `step`. Under a budget, each new set of shapes gets its own plan."""
+    """Runs `function(steps, *args)`. Under a budget, each new set of shapes gets its own plan."""
 
-    def __init__(self, steps: Steps, budget: int | None, donate: bool) -> None:
-        self._steps, self.budget, self._donate = steps, budget, donate
+    def __init__(
+        self, function: Callable[..., Any], steps: Steps, budget: int | None, donate: bool
+    ) -> None:
+        self._function, self._steps, self.budget, self._donate = function, steps, budget, donate
         self._unplanned = self._plan_with(None)
         self._plans: dict[Any, Plan] = {}
         self.run = self._unplanned.executable if budget is None else self._run_planned
 
     def plan(self, *args: Any) -> Plan:
+        plan = self.closest(*args)
+        if self.budget is not None and plan.workspace > self.budget:
+            raise ValueError(
+                f"memory_budget={self.budget} cannot be met. The least workspace that a plan "
+                f"reached is {plan.workspace} bytes ({plan.workspace / 2**20:.1f} MiB). Raise the "
+                "budget, or use microbatches."
+            )
+        return plan
+
+    def closest(self, *args: Any) -> Plan:
+        """A plan within the budget, or else the smallest."""
         if self.budget is None:
             return self._unplanned
         leaves, structure = jax.tree.flatten(args)
@@ -65,12 +67,20 @@ class Planner:
         return plan.executable(*args)
 
     def _plan_with(self, recomputation: Recomputation | None) -> Plan:
-        return Plan(planned(Steps.step, self._steps, recomputation, self._donate), recomputation)
+        saving = dataclasses.replace(self._steps.saving, recomputation=recomputation)
+        steps = dataclasses.replace(self._steps, saving=saving)
+
+        def step(*args: Any) -> Any:
+            return self._function(steps, *args)
+
+        executable = Executable(step, steps.placement, donate_argnums=(0,) * self._donate)
+        return Plan(executable, recomputation)
 
     def _search(self, args: Any, budget: int) -> Plan:
         """Tries at most four plans: none, two that aim at the budget, and the smallest."""
         measured: dict[Any, int] = {}
         points: list[tuple[int, int]] = []
+        plans: list[Plan] = []
         scale = 1.0
         for attempt in range(4):
             recomputation = Recomputation(_aim(points, budget) if attempt < 3 else 0, scale)
@@ -78,18 +88,15 @@ class Planner:
             lowered = plan.executable.lower(*args)
             if (decisions := recomputation.decisions()) not in measured:
                 measured[decisions] = workspace(lowered.compile())
+            plans.append(plan._replace(workspace=measured[decisions]))
             if measured[decisions] <= budget:
-                return plan
+                return plans[-1]
             estimate = recomputation.estimate()
             if attempt == 0 and estimate > measured[decisions]:
                 scale, estimate = measured[decisions] / estimate, measured[decisions]
             points.append((estimate, measured[decisions]))
         # Every search tries these two, so a budget of the lesser is sure to be met.
-        least = min(points[0][1], points[-1][1])
-        raise ValueError(
-            f"memory_budget={budget} cannot be met. The least workspace that a plan reached "
-            f"is {least} bytes ({least / 2**20:.1f} MiB). Raise the budget, or use microbatches."
-        )
+        return min(plans[0], plans[-1], key=lambda plan: plan.workspace)
 
 
 def _aim(points: list[tuple[int, int]], budget: int) -> float:

@@ -1,5 +1,6 @@
 """The options that a program's executables are compiled with."""
 
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,20 +14,23 @@ from ccvjax import context
 WORKSPACE_PIECE = 30 * 2**20
 
 
-def compiler_options() -> dict[str, Any]:
+_OPTIONS = {
     # The default order of jax 0.10 runs recomputation early, which undoes all that it saves.
-    return {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+}
+# What the user has set for the whole process stays as they set it.
+OPTIONS = {name: x for name, x in _OPTIONS.items() if name not in os.environ.get("XLA_FLAGS", "")}
 
 
-class _DoesNotFit(Exception):
-    pass
+class _OtherWorkspace(Exception):
+    """These shapes are for the executable with the other kind of workspace."""
 
 
 class TunedJit:
     """`jax.jit` with the compiler options, and on the CPU a workspace in pieces.
 
-    XLA warns about every array that is larger than a piece. So once a trace holds one, this
-    function's workspace stays whole.
+    XLA warns about every array that is larger than a piece, so a trace that holds one keeps its
+    workspace whole. Each call first tries the kind that the one before it took.
     """
 
     def __init__(self, function: Callable[..., Any], **options: Any) -> None:
@@ -34,29 +38,36 @@ class TunedJit:
         # Jitted, so that the check and both executables share one trace.
         shared = jax.jit(function, inline=True, **static)
 
-        def checked(*args: Any) -> Any:
-            largest = max(_sizes(shared.trace(*args).jaxpr.jaxpr), default=0)
-            if context.platform() != "cpu" or largest > WORKSPACE_PIECE:
-                raise _DoesNotFit
-            return shared(*args)
+        def only_if(in_pieces: bool) -> Any:
+            def checked(*args: Any) -> Any:
+                if _fits_pieces(shared.trace(*args).jaxpr.jaxpr) != in_pieces:
+                    raise _OtherWorkspace
+                return shared(*args)
 
-        pieces = {"xla_multiheap_size_constraint_per_heap": WORKSPACE_PIECE}
-        self._whole = jax.jit(shared, compiler_options=compiler_options(), **options)
-        self._jit = jax.jit(checked, compiler_options=compiler_options() | pieces, **options)
+            pieces = (
+                {"xla_multiheap_size_constraint_per_heap": WORKSPACE_PIECE} if in_pieces else {}
+            )
+            return jax.jit(checked, compiler_options=OPTIONS | pieces, **options)
+
+        self._jits = only_if(True), only_if(False)
 
     def __call__(self, *args: Any) -> Any:
-        try:
-            return self._jit(*args)
-        except _DoesNotFit:
-            self._jit = self._whole
-        return self._jit(*args)
+        return self._with_either(lambda jitted: jitted(*args))
 
     def lower(self, *args: Any) -> jax.stages.Lowered:
+        return self._with_either(lambda jitted: jitted.lower(*args))
+
+    def _with_either(self, use: Callable[[Any], Any]) -> Any:
+        latest, other = self._jits
         try:
-            return self._jit.lower(*args)
-        except _DoesNotFit:
-            self._jit = self._whole
-        return self._jit.lower(*args)
+            return use(latest)
+        except _OtherWorkspace:
+            self._jits = other, latest
+        return use(other)
+
+
+def _fits_pieces(jaxpr: core.Jaxpr) -> bool:
+    return context.platform() == "cpu" and max(_sizes(jaxpr), default=0) <= WORKSPACE_PIECE
 
 
 def _sizes(jaxpr: core.Jaxpr) -> Iterator[int]:

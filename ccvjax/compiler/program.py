@@ -104,10 +104,10 @@ class Program:
         self._network, self._placement = steps.network, steps.placement
         self._example = Example(steps, targets)
         self._init = Executable(steps.init, self._placement)
-        self._step = Planner(steps, budget, donate)
+        self._step = Planner(Steps.step, steps, budget, donate)
         self._run = Executable(steps.run, self._placement, static_argnums=(4, 5))
         self._stages = Stages(steps, donate)
-        self._runner = Runner(steps, self._step)
+        self._runner = Runner(steps, budget)
         if targets is not None:
             jax.eval_shape(steps.test, self._example.state, self._example.batch)
         if budget is not None and self._example.can_train:

@@ -5,6 +5,7 @@ allocating its workspace, which a stack pays for once.
 """
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -13,14 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ccvjax.compiler.budget import Planner, planned
+from ccvjax.compiler.budget import Planner
 from ccvjax.compiler.executable import Executable
 from ccvjax.compiler.hosts import InStep
 from ccvjax.compiler.steps import Batch, Steps
 from ccvjax.ops.arrays import describe, is_float
 from ccvjax.training.batches import Chunk, DataSet, Reader
 from ccvjax.training.objective import TOTAL, Terms
-from ccvjax.training.signature import rows_of, spec_of
+from ccvjax.training.signature import rows_of
 from ccvjax.training.state import State
 
 # Under a second on a laptop, so that progress and Ctrl-C stay prompt.
@@ -31,10 +32,9 @@ _MOST_BATCHES_PER_CALL = 64
 
 
 class Runner:
-    def __init__(self, steps: Steps, planner: Planner) -> None:
+    def __init__(self, steps: Steps, budget: int | None) -> None:
         self._steps, self._placement = steps, steps.placement
-        self._planner = planner
-        self._train = functools.cache(lambda plan: planned(_train_stack, steps, plan, donate=True))
+        self._train = Planner(_train_stack, steps, budget, donate=True)
         self._batches_per_call = functools.cache(self._worth_stacking)
         self._test = Executable(self._test_stack, self._placement)
         self._copy = Executable(lambda state: jax.tree.map(jnp.copy, state), self._placement)
@@ -48,16 +48,15 @@ class Runner:
         return self._copy(self._placement.put_state(state))
 
     def train(self, state: State, healthy: Any, chunk: Chunk) -> tuple[State, Any, Terms]:
-        batches, count = self._put(chunk)
-        plan = None
-        if self._planner.budget:
-            batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), batches)
-            specs = (
-                self._placement.abstract_state(spec_of(state)),
-                self._placement.abstract_batch(batch),
+        args = (state, self._placement.put_variables(healthy), *self._put(chunk))
+        plan, budget = self._train.closest(*args), self._train.budget
+        if budget and plan.workspace > budget:
+            warnings.warn(
+                f"fit needs {plan.workspace} bytes of workspace, over memory_budget={budget}. It "
+                "holds all gradients at once to check them, which a loop over step does not.",
+                stacklevel=1,
             )
-            plan = self._planner.plan(*specs).recomputation
-        return self._train(plan)(state, self._placement.put_variables(healthy), batches, count)
+        return plan.executable(*args)
 
     def test(self, state: State, chunk: Chunk) -> Terms:
         return self._test(self._placement.put_state(state), *self._put(chunk))
@@ -78,7 +77,7 @@ class Runner:
     def _worth_stacking(self, rows: int) -> int:
         network = self._steps.network
         parameters = sum(x.size for x in jax.tree.leaves(network.survey.variables))
-        if self._planner.budget or parameters > _MOST_STACKED_PARAMETERS:
+        if self._train.budget or parameters > _MOST_STACKED_PARAMETERS:
             return 1
         flops = network.survey.rough_flops(rows / max(rows_of(network.specs), 1))
         return int(np.clip(_FLOPS_PER_CALL // max(flops, 1), 1, _MOST_BATCHES_PER_CALL))

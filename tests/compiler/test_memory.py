@@ -104,6 +104,17 @@ def test_a_budget_holds_for_new_shapes_and_under_jit():
         program.step(state, X, Y)
 
 
+def test_fit_plans_for_the_gradients_that_it_holds_and_warns_if_they_do_not_fit():
+    x, y = X[:2], Y[:2]
+    model = cx.Sequential([L.Dense(128) for _ in range(5)])
+    limit, gradients = started(model, x)[0].memory(), 4 * 4 * 128 * 128
+    assert limit < gradients
+    program, state = started(model, x, memory_budget=limit)
+    with pytest.warns(UserWarning, match=f"fit needs .* over memory_budget={limit}"):
+        trained, _ = program.fit(state, (x, y), shuffle=False)
+    assert_close(trained.params, program.step(state, x, y)[0].params, 1e-6)
+
+
 def test_reduction_is_lossless_with_one_bit_masks_and_narrow_originals():
     frozen = L.Repeat(cx.Sequential([L.Dense(64), L.ReLU(), L.Dropout(0.1)]), 12, trainable=False)
     model = cx.Sequential(

@@ -1,4 +1,4 @@
-"""A GPU can multiply float32 as TF32. Only products that the user wrote may, and only if allowed."""
+"""A GPU can multiply float32 as TF32. Only products that the user wrote may, if allowed."""
 
 import jax
 import jax.numpy as jnp
