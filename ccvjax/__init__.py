@@ -1,5 +1,8 @@
 """ccv's model API as a functional model compiler on JAX, Flax and optax."""
 
+import importlib
+from typing import Any
+
 from ccvjax import layers, ops
 from ccvjax.compiler.export import export
 from ccvjax.compiler.program import Program, compile
@@ -41,9 +44,17 @@ __all__ = [
     "load",
     "losses",
     "metrics",
+    "models",
     "ops",
     "optimizers",
     "save",
     "select",
     "set_parameters",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # The networks are built from this module's names, so they load on first use.
+    if name == "models":
+        return importlib.import_module("ccvjax.models")
+    raise AttributeError(f"module 'ccvjax' has no attribute {name!r}")

@@ -23,7 +23,8 @@ class Attention(Layer):
 
     Called as `layer(q, k, v, mask=None, sinks=, offsets=, segment_ids=, q_offset=)`. The operands
     are `[batch, length, heads, depth]`, or `[batch, length, depth]` for one head. `ops.attention`
-    explains `causal`, `window`, `sinks`, `segment_ids` and `q_offset`.
+    explains `causal`, `window`, `sinks`, `segment_ids`, `q_offset` and `dropout`, which acts only
+    in training.
 
     A floating-point `mask` is added to the scores, as in ccv; a boolean one is True where a query
     attends. `offsets=(q_offsets, kv_offsets)` is ccv's form of packing: sequence s is the tokens
@@ -43,9 +44,11 @@ class Attention(Layer):
     project_output: bool = False
     use_bias: bool = True
     backend: str | None = None
+    dropout: float = 0.0
 
     def check(self) -> None:
         self.require(self.backend in (None, *context.BACKENDS), "backend", f"in {context.BACKENDS}")
+        self.require(0 <= self.dropout < 1, "dropout", "in [0, 1)")
         if self.window is not None:
             self.require_positive("window")
             self.require(self.causal, "causal", "True when there is a window")
@@ -76,6 +79,8 @@ class Attention(Layer):
             options, valid = _packing(offsets, q, k, self.causal)
         if mask is not None:
             options |= _mask_option(as_array(mask), one_head)
+        if self.dropout and context.is_training():
+            options |= {"dropout": self.dropout, "key": self.make_rng("dropout")}
 
         y = attention(
             q,

@@ -24,7 +24,8 @@ def inside_another_model(module: nn.Module | None = None) -> bool:
     bound = [m for m in [*reversed(list(stack)), module] if m is not None and m.scope]
     # A lifted transformation also enters its module again, as one of its class on the same path.
     return any(
-        not b.path and (a.path or type(a) is not type(b)) for a, b in itertools.pairwise(bound)
+        not b.path and a.scope is not b.scope and (a.path or type(a) is not type(b))
+        for a, b in itertools.pairwise(bound)
     )
 
 

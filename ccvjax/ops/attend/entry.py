@@ -1,5 +1,6 @@
 """The checked entry of attention."""
 
+import functools
 import math
 import numbers
 from typing import Any
@@ -7,9 +8,11 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from ccvjax.ops import pointwise
 from ccvjax.ops.arrays import as_array, as_float, describe, is_float, widen
 from ccvjax.ops.attend.lowerings import lowerings
-from ccvjax.ops.dispatch import dispatch
+from ccvjax.ops.attend.reference import reference
+from ccvjax.ops.dispatch import Lowering, dispatch
 from ccvjax.tiling.key_ranges import Pattern
 
 __all__ = ["attention"]
@@ -33,6 +36,8 @@ def attention(
     window: int | None = None,
     sinks: Float[ArrayLike, " #head"] | None = None,
     segment_ids: Segments | tuple[Segments, Segments] | None = None,
+    dropout: float = 0.0,
+    key: Array | None = None,
     backend: str | None = None,
 ) -> Float[Array, "batch query head value"]:
     """Scaled dot-product attention, in memory that is linear in length.
@@ -53,6 +58,9 @@ def attention(
 
     `sinks` holds a logit for each head that takes probability and gives no value.
 
+    `dropout` zeroes each weight with that probability, drawn from `key`, and scales up the rest.
+    Only the reference has it, so memory is then quadratic in length.
+
     A query that sees no key gives zeros. Such a query, and a key that no query sees, reach neither
     the output nor any gradient, even if they hold NaN. The softmax is computed in float32.
     """
@@ -69,15 +77,23 @@ def attention(
     mask = None if mask is None else _checked_mask(mask, scores)
     pattern = _checked_pattern(causal, window, q_offset, segment_ids, scores)
 
-    args = (q, k, v, sinks, bias, mask, pattern)
+    args: tuple[Any, ...] = (q, k, v, sinks, bias, mask, pattern)
     per_example = [x is not None and x.shape[0] == batch for x in (bias, mask)]
-    return dispatch(
-        "attention",
-        lowerings(*args, scale=float(scale)),
-        args,
-        backend=backend,
-        batched=(True, True, True, False, *per_example, True),
-    )
+    batched: tuple[bool, ...] = (True, True, True, False, *per_example, True)
+    if dropout:
+        ways = [Lowering("reference", "with dropout", functools.partial(reference, scale=scale))]
+        args, batched = (*args, _dropout_factors(dropout, key, scores)), (*batched, True)
+    else:
+        ways = lowerings(*args, scale=float(scale))
+    return dispatch("attention", ways, args, backend=backend, batched=batched)
+
+
+def _dropout_factors(rate: Any, key: Any, scores: tuple[int, ...]) -> Array:
+    if not (isinstance(rate, numbers.Real) and 0 <= rate < 1):
+        raise ValueError(f"attention needs dropout to be a number in [0, 1), got {rate!r}.")
+    if key is None:
+        raise ValueError("attention with dropout needs a key, such as key=jax.random.key(0).")
+    return pointwise.dropout(jnp.ones(scores, jnp.float32), key, float(rate), scores)
 
 
 def _checked_operands(*operands: Any) -> tuple[Array, Array, Array]:

@@ -60,6 +60,7 @@ def reference(
     bias: Float[Array, "#batch #head #query #key"] | None,
     mask: Bool[Array, "#batch #head #query #key"] | None,
     pattern: Pattern,
+    dropout_factors: Float[Array, "batch head query key"] | None = None,
     *,
     scale: float,
 ) -> Float[Array, "batch query head value"]:
@@ -76,5 +77,6 @@ def reference(
         q, k, v = jnp.where(sees, q, 0), jnp.where(seen, k, 0), jnp.where(seen, v, 0)
 
     scores = scale * q @ k.mT + (0 if bias is None else bias)
-    out = softmax(scores, visible, sinks) @ v
+    weights = softmax(scores, visible, sinks)
+    out = (weights if dropout_factors is None else weights * dropout_factors) @ v
     return jnp.where(sees, out, 0).swapaxes(1, 2).astype(dtype)

@@ -1,0 +1,70 @@
+"""Where each token of a batch stands: in its document, and in the cache."""
+
+from typing import Any, NamedTuple
+
+import flax.struct
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from ccvjax.ops.arrays import as_array, describe
+
+
+class Cache(flax.struct.PyTreeNode):
+    """The layout of the collection "cache", whose rows are padded on the left.
+
+    Of its `size` slots the first `filled` are written, and a row's text begins at slot `start`.
+    """
+
+    size: int = flax.struct.field(pytree_node=False)
+    filled: Int[Array, ""]
+    start: Int[Array, " batch"]
+
+
+class Tokens(NamedTuple):
+    positions: Int[Array, "#batch length"]
+    # How many tokens of its document come before each one.
+    preceding: Int[Array, "#batch length"]
+    # False for padding. None where there is none, and likewise with one document to a row.
+    real: Bool[Array, "batch length"] | None = None
+    documents: Int[Array, "batch length"] | None = None
+    cache: Cache | None = None
+
+    def visibility(self) -> dict[str, Any]:
+        """The options of causal attention."""
+        if self.cache is None:
+            return {"segment_ids": self.documents}
+        is_text = jnp.arange(self.cache.size) >= self.cache.start[:, None]
+        return {"segment_ids": (self.documents, is_text.astype(int)), "q_offset": self.cache.filled}
+
+
+def located(ids: Any, segment_ids: Any, positions: Any, cache: Cache | None) -> Tokens:
+    """Checks a language model's inputs. A document is a run of equal `segment_ids`."""
+    if getattr(ids, "ndim", 0) != 2:
+        raise ValueError("It needs token ids as [batch, length]. For one text, use ids[None].")
+    index = jnp.arange(ids.shape[1])[None]
+    if cache is not None:
+        if segment_ids is not None or positions is not None:
+            raise ValueError("A cache cannot be combined with segment_ids or positions.")
+        preceding = index + cache.filled - cache.start[:, None]
+        real, preceding = preceding >= 0, jnp.maximum(preceding, 0)
+        return Tokens(preceding, preceding, real, real.astype(int), cache)
+
+    tokens = Tokens(index, index)
+    if segment_ids is not None:
+        segment_ids = _like(ids, segment_ids, "segment_ids")
+        changes = segment_ids != jnp.roll(segment_ids, 1, axis=1)
+        first = jax.lax.cummax(jnp.where(changes, index, 0), axis=1)
+        real = segment_ids >= 0
+        # A long run of padding must not pass the end of a table of positions.
+        tokens = Tokens(jnp.where(real, index - first, 0), index - first, real, first)
+    if positions is None:
+        return tokens
+    return tokens._replace(positions=_like(ids, positions, "positions"))
+
+
+def _like(ids: Array, value: Any, name: str) -> Array:
+    x = as_array(value)
+    if x.shape not in (ids.shape, ids.shape[1:], (1, ids.shape[1])) or x.dtype.kind not in "iu":
+        raise ValueError(f"{name} must be integers of shape {list(ids.shape)}, got {describe(x)}.")
+    return jnp.broadcast_to(x, ids.shape)
