@@ -89,3 +89,15 @@ def test_errors_name_the_layer_and_the_cause(options, message):
 def test_a_window_needs_causal():
     with pytest.raises(ValueError, match="causal to be True when there is a window"):
         L.Attention(window=4)
+
+
+def test_dropout_zeroes_some_weights_and_scales_up_the_rest_in_training_only():
+    # Equal scores and an identity for values, so the result is the weights: 1/50 each.
+    q, v = np.zeros((1, 50, 2)), np.eye(50)[None]
+    layer, rngs = L.Attention(dropout=0.2), {"dropout": jax.random.key(0)}
+
+    weights = np.asarray(jax.jit(lambda: layer.apply({}, q, q, v, train=True, rngs=rngs))())
+
+    np.testing.assert_allclose(weights[weights != 0], 1 / 40, rtol=1e-6)
+    assert 0.17 < (weights == 0).mean() < 0.23
+    np.testing.assert_allclose(layer.apply({}, q, q, v), 1 / 50, rtol=1e-6)

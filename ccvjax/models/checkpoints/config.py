@@ -70,21 +70,25 @@ class Config:
         self._read.update(keys)
 
     def part(self, key: str) -> "Config":
-        self._parts.append(
-            Config(self.get(key, None) or {}, f"{self._source} ({key})", self._ignored)
-        )
-        return self._parts[-1]
+        """A table within this one. Each of its options must be read, even one that is False."""
+        part = Config(self.get(key, None) or {}, f"{self._source} ({key})", self._ignored)
+        self._parts.append(part)
+        return part
 
     def refusal(self, key: str, advice: str) -> ValueError:
         value = repr(self._values.get(key))[:200]
         return ValueError(f"{self._source} sets {key}={value}, which is not implemented. {advice}")
 
     def require_all_read(self) -> None:
-        for key, value in self._values.items():
-            is_off = value is None or value is False or value in ({}, [])
-            if not (
-                key in self._read or is_off or any(fnmatch.fnmatchcase(key, x) for x in _INERT)
-            ):
-                raise self.refusal(key, f"If it changes nothing, pass ignore=[{key!r}].")
-        for part in self._parts:
-            part.require_all_read()
+        unread = [(self, key) for key in self._unread() if not _is_inert(key, self._values[key])]
+        unread += [(part, key) for part in self._parts for key in part._unread()]
+        for config, key in unread:
+            raise config.refusal(key, f"If it changes nothing, pass ignore=[{key!r}].")
+
+    def _unread(self) -> list[str]:
+        return [key for key, x in self._values.items() if key not in self._read and x is not None]
+
+
+def _is_inert(key: str, value: Any) -> bool:
+    """Each family reads all its options that are on by default, so any other may be off."""
+    return value is False or value in ({}, []) or any(fnmatch.fnmatchcase(key, x) for x in _INERT)

@@ -44,15 +44,16 @@ def from_timm(config: Config) -> Family:
     # `pretrained_cfg` says how to prepare images.
     config.skip("num_features", "pretrained_cfg")
     config.require("model_type", "timm_wrapper")
-    channels = config.get("pretrained_cfg", {}).get("input_size", [3])[0]
-    classes = config.get("num_classes", 1000) or None
+    arguments, usual = config.part("model_args"), config.get("pretrained_cfg", {})
+    channels = arguments.get("in_chans", usual.get("input_size", [3])[0])
+    classes = arguments.get("num_classes", config.get("num_classes", 1000)) or None
+    for options in (config, arguments):
+        options.require("global_pool", "avg" if "res" in name else "token")
     if match := _TIMM_RESNET.fullmatch(name):
-        config.require("global_pool", "avg")
         return _timm_resnet(match, classes, channels)
     if match := _TIMM_VIT.fullmatch(name):
-        config.require("global_pool", "token")
         model = ViT(classes, *_VIT_SIZES[match[1]], patch=int(match[2]))
-        return _timm_vit(model, _image(int(match[3]), channels))
+        return _timm_vit(model, _image(arguments.get("img_size", int(match[3])), channels))
     raise config.refusal(
         "architecture",
         "From timm, names such as resnet50, resnet50d, wide_resnet50_2, resnext50_32x4d and "
