@@ -15,8 +15,9 @@ from jaxtyping import Array, ArrayLike, Float
 from ccvjax.ops.arrays import as_float, extreme, widen
 from ccvjax.ops.convolution import depthwise
 from ccvjax.ops.derivatives import with_gradient
-from ccvjax.ops.dispatch import Lowering, dispatch
+from ccvjax.ops.dispatch import Lowering, dispatch, unless_cpu
 from ccvjax.ops.phases import phases_of
+from ccvjax.ops.products import unfused
 from ccvjax.ops.windows import (
     Padding,
     Sizes,
@@ -34,6 +35,8 @@ __all__ = ["avg_pool", "max_pool"]
 FEW_TAPS = 16
 # The maxima of a window are recorded as the bits of one integer.
 MOST_TAPS = 32
+
+Axes = tuple[int, ...]
 
 
 def max_pool(
@@ -53,10 +56,11 @@ def max_pool(
     sliding = pool_window(spatial_shape(x), window, strides, padding)
     taps = max(math.prod(stage.size) for stage in _stages(sliding))
     lowerings = [
+        _of_blocks(sliding, _largest),
         Lowering(
             "xla",
             "shifted slices",
-            functools.partial(_sliced_max, window=sliding),
+            functools.partial(_sliced_max, window=sliding, on_cpu=not unless_cpu()),
             cannot=f"the window is over {MOST_TAPS} long" if taps > MOST_TAPS else None,
         ),
         Lowering("reference", "gather", functools.partial(_plain_max, window=sliding)),
@@ -88,7 +92,7 @@ def avg_pool(
         return lambda x: (sums(widen(x)) / counts).astype(x.dtype)
 
     lowerings = [
-        _sum_of_blocks(sliding),
+        _of_blocks(sliding, jnp.sum),
         dataclasses.replace(sliced, run=lambda x: sliced.run(x, ones.astype(x.dtype))),
         Lowering("reference", "XLA window sum", functools.partial(_plain_sum, window=sliding)),
     ]
@@ -132,12 +136,12 @@ def _plain_sum(x: Array, window: Window) -> Array:
     )
 
 
-def _sum_of_blocks(window: Window) -> Lowering:
+def _of_blocks(window: Window, reduce: Callable[[Array, Axes], Array]) -> Lowering:
     def run(x: Array) -> Array:
         axes = list(zip(x.shape[1:-1], window.size, strict=True))
         x = pad_spatial(x, [(0, -(n % k)) for n, k in axes])
         blocks = x.reshape(len(x), *(size for n, k in axes for size in (n // k, k)), x.shape[-1])
-        return blocks.sum(tuple(range(2, blocks.ndim - 1, 2)))
+        return reduce(blocks, tuple(range(2, blocks.ndim - 1, 2)))
 
     tiles = window.size == window.strides and not np.any(window.padding)
     return Lowering(
@@ -147,6 +151,11 @@ def _sum_of_blocks(window: Window) -> Lowering:
         cannot=None if tiles else "the windows do not tile the input",
         slower="the window is small" if math.prod(window.size) <= FEW_TAPS else None,
     )
+
+
+def _largest(blocks: Array, axes: Axes) -> Array:
+    # The gradient compares the input with the result, so both must see one stored copy of it.
+    return extreme(jnp.max, lax.optimization_barrier(blocks), axes)
 
 
 def _stages(window: Window) -> list[Window]:
@@ -163,16 +172,22 @@ def _stages(window: Window) -> list[Window]:
     ]
 
 
-@functools.partial(jax.jit, static_argnames="window")
-def _sliced_max(x: Array, window: Window) -> Array:
+@functools.partial(jax.jit, static_argnames=("window", "on_cpu"))
+def _sliced_max(x: Array, window: Window, on_cpu: bool) -> Array:
     stages = _stages(window)
 
     def forward(x: Array) -> tuple[Array, list[Array]]:
         winners = []
         for stage in stages:
-            taps = stage.taps(x, -np.inf)
-            winners.append(_winners(taps))
-            x = functools.reduce(jnp.maximum, taps)
+            if on_cpu and stage.gathers(x):
+                # Each call reads the same stored input, so its maxima do equal the result.
+                y = unfused(functools.partial(_gathered_max, stage))(x)
+                winners.append(unfused(functools.partial(_equal_taps, stage))(x, y))
+            else:
+                taps = [widen(tap) for tap in stage.taps(x, -np.inf)]
+                y = functools.reduce(jnp.maximum, taps).astype(x.dtype)
+                winners.append(_winners(taps))
+            x = y
         return x, winners
 
     def backward(args: tuple[Array], winners: list[Array], g: Array) -> tuple[Array]:
@@ -192,13 +207,28 @@ def _sliced_max(x: Array, window: Window) -> Array:
     return with_gradient(functools.partial(_plain_max, window=window), forward, backward)(x)
 
 
+def _gathered_max(window: Window, x: Array) -> Array:
+    return functools.reduce(jnp.maximum, window.taps_for_one_use(widen(x), -np.inf)).astype(x.dtype)
+
+
+def _equal_taps(window: Window, x: Array, y: Array) -> Array:
+    """As `_winners`, given the maxima."""
+    taps = window.taps_for_one_use(widen(x), -np.inf)
+    flag = _flag_type(taps)
+    return _total(jnp.where(tap < widen(y), flag(0), flag(1 << i)) for i, tap in enumerate(taps))
+
+
+def _flag_type(taps: list[Array]) -> type:
+    return np.min_scalar_type(1 << len(taps) - 1).type
+
+
 def _winners(taps: list[Array]) -> Array:
     """Bit `i` tells whether tap `i` is a maximum.
 
     Comparing with the result instead would lose gradients: XLA may compute the input once for
     each loop that reads it, and round it differently in each.
     """
-    flag = np.min_scalar_type(1 << len(taps) - 1).type
+    flag = _flag_type(taps)
     best, bits = taps[0], jnp.asarray(flag(1))
     for i, tap in enumerate(taps[1:], 1):
         bits = jnp.where(tap > best, 0, bits) | jnp.where(tap >= best, flag(1 << i), flag(0))

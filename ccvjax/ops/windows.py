@@ -1,8 +1,10 @@
 """Sliding windows: the size, stride, padding and dilation arguments of convolutions and pools."""
 
+import functools
 import itertools
 import math
 import numbers
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +18,10 @@ from ccvjax.ops.arrays import describe
 Sizes = int | Sequence[int]
 Padding = str | int | Sequence[int | Sequence[int]]
 Pairs = tuple[tuple[int, int], ...]
+
+# From this many channels on, finding a pixel costs little beside the work on it.
+MANY_CHANNELS = 16
+_ROWS = lax.GatherDimensionNumbers((1,), (0,), (0,))
 
 
 class Window(NamedTuple):
@@ -53,6 +59,35 @@ class Window(NamedTuple):
             start, stop = zip((0, len(x)), *kept, (0, x.shape[-1]), strict=True)
             tap = lax.slice(x, start, stop, (1, *self.strides, 1))
             taps.append(pad_spatial(tap, missing, fill))
+        return taps
+
+    def gathers(self, x: Array) -> bool:
+        """Whether `taps_for_one_use` finds whole pixels by their index."""
+        return bool(np.any(self.padding)) and x.shape[-1] >= MANY_CHANNELS
+
+    def taps_for_one_use(self, x: Array, fill: float = 0) -> list[Array]:
+        """`taps` with no padded copy, if one CPU loop reads each once. Else XLA stores them all."""
+        if not self.gathers(x):
+            return self.taps(x, fill)
+        batch, *spatial, channels = x.shape
+        grid = (batch, *self.output_shape(spatial))
+        corner, *outputs = (lax.broadcasted_iota(jnp.int32, grid, i) for i in range(len(grid)))
+        for n, stride, output in zip(spatial, self.strides, outputs, strict=True):
+            corner = corner * n + output * stride
+        pixels, taps = x.reshape(-1, channels), []
+        for offset in itertools.product(*map(range, self.size)):
+            shift, inside = 0, []
+            for axis, (n, i, output) in enumerate(zip(spatial, offset, outputs, strict=True)):
+                at, stride = i * self.dilation[axis] - self.padding[axis][0], self.strides[axis]
+                shift = shift * n + at
+                if at < 0:
+                    inside.append(output >= -(at // stride))
+                if at + (grid[axis + 1] - 1) * stride >= n:
+                    inside.append(output <= (n - 1 - at) // stride)
+            tap = lax.gather(pixels, (corner + shift).reshape(-1, 1), _ROWS, (1, channels), mode="clip")
+            if inside:
+                tap = jnp.where(functools.reduce(operator.and_, inside).reshape(-1, 1), tap, fill)
+            taps.append(tap.reshape(*grid, channels))
         return taps
 
     def patches(self, x: Array, fill: float = 0) -> Array:

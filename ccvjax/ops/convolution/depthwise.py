@@ -43,7 +43,7 @@ def lowering(x: Array, kernel: Array, window: Window) -> Lowering:
 
 def _forward(source: Source, kernel: Array, window: Window) -> Array:
     weights = widen(kernel).reshape(-1, kernel.shape[-1])
-    return _weighted_sum(window.taps(widen(source.read())), weights)
+    return _weighted_sum(window.taps_for_one_use(widen(source.read())), weights)
 
 
 def _backward(source: Source, kernel: Array, g: Array, window: Window) -> tuple[Array, Array]:
