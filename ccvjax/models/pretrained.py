@@ -146,7 +146,7 @@ class _Source:
         except ImportError:
             raise ImportError(
                 f"{self.name} is no folder here, and downloading it needs huggingface_hub: "
-                "pip install 'ccvjax[models]'."
+                "pip install huggingface_hub."
             ) from None
         try:
             return Path(hub.hf_hub_download(self.name, name, revision=self._revision))
