@@ -82,6 +82,7 @@ class Layer(nn.Module):
 
     @nn.nowrap
     def forward(self, *inputs: Any, **options: Any) -> Any:
+        """Computes the result. It may create parameters and other layers."""
         raise NotImplementedError(f"{type(self).__name__} must define forward().")
 
     @nn.nowrap
@@ -159,12 +160,14 @@ class Layer(nn.Module):
 
     @nn.nowrap
     def require_positive(self, *fields: str) -> None:
+        """Refuses each of `fields` that is not a positive integer."""
         for field in fields:
             value = getattr(self, field)
             self.require(is_integer(value) and value > 0, field, "a positive integer")
 
     @nn.nowrap
     def require_finite(self, *fields: str) -> None:
+        """Refuses each of `fields` that is not a finite number."""
         for field in fields:
             value = getattr(self, field)
             self.require(

@@ -13,14 +13,17 @@ class State(flax.struct.PyTreeNode):
     """An immutable pytree. `state.replace(params=...)` gives a changed copy."""
 
     params: Any
-    # `batch_stats`, and any other collection of the model.
+    """The parameters, as nested dicts by path."""
     collections: dict[str, Any]
+    """`batch_stats`, and any other collection of the model."""
     opt_state: Any
-    # None unless `backward` has accumulated some. A frozen parameter's entry is None.
+    """What the optimizer keeps for the trainable parameters."""
     grads: Any
+    """None unless `backward` has accumulated some. A frozen parameter's entry is None."""
     step: Array
-    # A raw key, as from `jax.random.PRNGKey`. Each pass in training mode moves it on.
+    """The number of updates so far."""
     key: Array
+    """A raw key, as from `jax.random.PRNGKey`. Each pass in training mode moves it on."""
 
     @property
     def variables(self) -> dict[str, Any]:
