@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Before JAX starts. `make test-gpu` sets JAX_PLATFORMS itself.
@@ -22,3 +23,6 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# Tracing makes many short-lived objects, and each collection walks them again.
+gc.set_threshold(50_000)
