@@ -16,6 +16,7 @@ nav:
   - Guides:
       - models.md
       - training.md
+      - pretrained.md
       - memory.md
       - devices.md
       - files.md
@@ -27,10 +28,11 @@ nav:
       - backends.md
       - performance.md
   - Reference:
-      - reference/ccvjax.md
+      - cx: reference/ccvjax.md
       - reference/layers.md
       - reference/ops.md
       - reference/losses.md
+      - reference/models.md
   - contributing.md
 
 exclude_docs: "*.py"
@@ -55,9 +57,11 @@ plugins:
             extensions: [docs/module_signatures.py]
             docstring_options: { warn_missing_types: false, warn_unknown_params: false }
             docstring_section_style: list
+            line_length: 80
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
+            show_labels: false
             show_root_full_path: false
             show_root_toc_entry: false
             show_source: false

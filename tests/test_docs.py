@@ -5,6 +5,8 @@ import re
 
 import pytest
 
+import ccvjax as cx
+from ccvjax import models
 from tests.conformance import translate_commands, translate_layers
 
 ROOT = pathlib.Path(__file__).parents[1]
@@ -30,6 +32,18 @@ def test_the_examples_run_in_one_namespace_for_each_page(page, tmp_path, monkeyp
 def test_links_lead_to_files(page):
     targets = re.findall(r"\]\((?!https?:|#)([\w./-]+)", read(page))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize(
+    "module", [cx, cx.layers, cx.ops, cx.losses, cx.metrics, cx.optimizers, models]
+)
+def test_every_public_name_has_a_docstring_for_the_reference(module):
+    def is_documented(name):
+        # A dataclass or a named tuple without one is given its signature.
+        text = getattr(module, name).__doc__
+        return text and not text.startswith(f"{name}(")
+
+    assert [name for name in module.__all__ if not is_documented(name)] == []
 
 
 def test_the_guide_for_ccv_users_covers_all_80_constructors_and_the_commands():
