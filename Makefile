@@ -3,9 +3,10 @@ VENV ?= .venv
 PYTEST_ARGS ?=
 BENCH_ARGS ?=
 SWEEP_ARGS ?=
+NOTEBOOK_ARGS ?=
 RUN = $(VENV)/bin/python
 
-.PHONY: demo test lint bench sweep test-gpu bench-gpu
+.PHONY: demo test test-download notebooks docs lint bench sweep test-gpu bench-gpu
 .PRECIOUS: $(VENV)/with-%
 
 demo: $(VENV)/with-nothing
@@ -13,6 +14,16 @@ demo: $(VENV)/with-nothing
 
 test: $(VENV)/with-test
 	JAX_PLATFORMS=cpu $(RUN) -m pytest -q -n auto --maxprocesses 8 --dist loadfile $(PYTEST_ARGS)
+
+# Fetches pretrained models, and compares them with timm and transformers.
+test-download: $(VENV)/with-test $(VENV)/with-originals
+	JAX_PLATFORMS=cpu $(RUN) -m pytest -q -m download $(PYTEST_ARGS)
+
+notebooks: $(VENV)/with-notebooks
+	JAX_PLATFORMS=cpu $(RUN) -m scripts.run_notebooks $(NOTEBOOK_ARGS)
+
+docs: $(VENV)/with-docs
+	JAX_PLATFORMS=cpu $(RUN) -m mkdocs build --strict
 
 lint: $(VENV)/with-lint
 	$(RUN) -m ruff check .

@@ -4,6 +4,8 @@ python -m scripts.run_notebooks [--save] [NOTEBOOK ...]
 """
 
 import argparse
+import os
+import tempfile
 import time
 from pathlib import Path
 
@@ -19,7 +21,10 @@ def run(path: Path) -> nbformat.NotebookNode:
     client = NotebookClient(
         notebook, coalesce_streams=True, record_timing=False, store_widget_state=False
     )
-    client.execute(cwd=path.parent)
+    with tempfile.TemporaryDirectory() as sockets:
+        if os.name == "posix":  # The kernel warns about unencrypted TCP.
+            client.config.KernelManager.update(transport="ipc", ip=f"{sockets}/kernel")
+        client.execute(cwd=path.parent)
     for cell in notebook.cells:
         if cell.cell_type == "code":
             # A progress bar shows only while its kernel lives.
