@@ -18,9 +18,12 @@ def read(page):
     return page.read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if BLOCK.search(read(page))], ids=lambda page: page.name
-)
+def example(page):
+    downloads = any("from_pretrained(" in block for block in BLOCK.findall(read(page)))
+    return pytest.param(page, id=page.name, marks=[pytest.mark.download] if downloads else [])
+
+
+@pytest.mark.parametrize("page", [example(page) for page in PAGES if BLOCK.search(read(page))])
 def test_the_examples_run_in_one_namespace_for_each_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "example"}
