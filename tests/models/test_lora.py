@@ -33,7 +33,7 @@ def trained(model, variables, **options):
 
 
 def test_the_adapter_adds_its_scaled_product():
-    variables = {"params": {"Dense_0": {"kernel": np.eye(2), "bias": np.zeros(2)}}}
+    variables = {"params": {"Dense_0": {"kernel": np.eye(2, dtype="f4"), "bias": np.zeros(2)}}}
     x = np.array([[1.0, 2.0]])
     model, variables = models.add_lora(
         cx.Sequential([L.Dense(2)]), variables, "*", x, rank=1, alpha=3, key=KEY

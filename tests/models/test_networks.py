@@ -36,7 +36,7 @@ def test_positions_can_be_given_and_one_out_of_range_is_nan(tmp_path):
     assert np.isnan(logits[1, -1]).all()
 
 
-def test_a_decoder_trains_in_bfloat16_with_its_head_fused():
+def test_a_decoder_trains_in_bfloat16_on_packed_text():
     experts = models.Experts(2, 8, top_k=1)
     model = models.Decoder(
         40, 16, 2, 2, experts=experts, tied_head=True, repeat=True, checkpoint=True
@@ -51,7 +51,20 @@ def test_a_decoder_trains_in_bfloat16_with_its_head_fused():
 
     assert losses[-1] < losses[0] / 4
     assert metrics["balance"] > 0
+
+
+@pytest.mark.parametrize("kind", [models.Decoder, models.GPT2])
+def test_a_large_head_fuses_with_the_loss(kind):
+    model = kind(2**15, width=8, depth=1, heads=2, tied_head=kind is models.GPT2)
+
+    program = cx.compile(model, np.zeros((1, 64), int), loss=LOSS, optimizer=optax.sgd(1))
+
     assert "linear_cross_entropy" in str(program.explain())
+
+
+def test_a_bad_token_id_raises():
+    with pytest.raises(ValueError, match="id 9 is out of range"):
+        models.Decoder(9, width=8, depth=1, heads=2).init(KEY, np.array([[9]]))
 
 
 def test_one_selector_freezes_a_trunk_and_its_statistics():
@@ -80,7 +93,6 @@ SMALL = {"width": 8, "depth": 2, "heads": 2}
         (lambda: models.ViT(**SMALL), np.zeros((1, 20, 16, 3)), "multiples of the patch"),
         (lambda: models.GPT2(9, **SMALL, max_length=3), np.zeros((1, 4), int), "at most 3 tokens"),
         (lambda: models.Decoder(9, **SMALL), np.zeros(4, int), r"\[batch, length\]"),
-        (lambda: models.Decoder(9, **SMALL), np.array([[9]]), "out of range"),
         (lambda: models.Decoder(9, **SMALL, head_size=3), np.array([[1]]), "turn pairs"),
         (lambda: models.Decoder(9, **SMALL, kv_heads=3), None, "kv_heads"),
         (
