@@ -12,11 +12,11 @@ from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from ccvjax.layers.arguments import is_integer
-from ccvjax.models.lora import LoRA
+from ccvjax.models.lora import LoRA, has_adapters
 from ccvjax.models.sampling import Sampler
 from ccvjax.models.tokens import Cache
 from ccvjax.ops.arrays import checked_indices, describe
-from ccvjax.training.state import State
+from ccvjax.training.state import State, variables_of
 
 # Prompts are read in chunks of one of these lengths, and the cache has a power of two of slots, so
 # that few executables serve all texts.
@@ -84,7 +84,12 @@ def generate(
             f"{network.max_length} positions. Shorten the prompt or lower max_new_tokens."
         )
 
-    variables = variables.variables if isinstance(variables, State) else variables
+    variables = variables_of(variables)
+    if has_adapters(variables) and not isinstance(model, LoRA):
+        raise ValueError(
+            "These variables have LoRA adapters, which the base model would ignore. Pass the model "
+            "that add_lora gave, or merge them with merge_lora."
+        )
     variables = jax.device_put({name: x for name, x in variables.items() if name != "cache"})
     new = _continued(model, variables, prompts, max_new_tokens, sampler, is_stop)
     if is_list:
@@ -116,7 +121,7 @@ def _prompts(prompt_ids: Any, is_list: bool, mask: Any, vocab_size: int) -> list
     if not (rows and is_text and all(row.ndim == 1 and row.size for row in rows)):
         raise ValueError(
             "generate needs one or more prompts, each a row of at least one token, "
-            f"got {describe(rows[:4]) or 'none'}."
+            f"got {describe(rows[:4] if is_list or mask is not None else np.asarray(prompt_ids))}."
         )
     return [_ids(row, vocab_size, "token id") for row in rows]
 

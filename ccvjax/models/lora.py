@@ -16,6 +16,8 @@ from ccvjax.layers.base import uniform
 from ccvjax.layers.containers import call
 from ccvjax.ops.arrays import widen
 from ccvjax.training.selectors import Selector, matching
+from ccvjax.training.signature import arrays_in, spec_of
+from ccvjax.training.state import State, variables_of
 
 _NAME = "lora"
 
@@ -98,7 +100,7 @@ class LoRA(cx.Layer):
 
 def add_lora(
     model: nn.Module,
-    variables: Mapping[str, Any],
+    variables: Mapping[str, Any] | State,
     selector: Selector,
     *example_inputs: Any,
     key: Array,
@@ -123,7 +125,7 @@ def add_lora(
     @jax.jit
     def new_variables(key: Array) -> dict[tuple[str, ...], Array]:
         zeros = jax.tree.map(
-            lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(lambda *x: x, *example_inputs)
+            lambda x: jnp.zeros(x.shape, x.dtype), spec_of(arrays_in(example_inputs))
         )
         return {
             path: x
@@ -131,22 +133,33 @@ def add_lora(
             if path[-2] == _NAME
         }
 
-    old, new = flatten_dict(dict(variables)), new_variables(key)
-    if any(path[-2:-1] == (_NAME,) for path in old):
+    variables = variables_of(variables)
+    if has_adapters(variables):
         raise ValueError("These variables have adapters already. Merge them with merge_lora first.")
-    return adapted, unflatten_dict(old | new)
+    return adapted, unflatten_dict(flatten_dict(variables) | new_variables(key))
 
 
-def merge_lora(model: LoRA, variables: Mapping[str, Any]) -> tuple[nn.Module, dict[str, Any]]:
-    """The base model, and its variables with each adapter added into its kernel."""
+def has_adapters(variables: dict[str, Any]) -> bool:
+    return any(path[-2:-1] == (_NAME,) for path in flatten_dict(variables))
+
+
+def merge_lora(
+    model: LoRA, variables: Mapping[str, Any] | State
+) -> tuple[nn.Module, dict[str, Any]]:
+    """The base model, and its variables with each adapter added into its kernel.
+
+    Code that reads such a kernel itself, as by `layer.parameter`, saw no adapter and now sees it.
+    """
     if not isinstance(model, LoRA):
         raise TypeError(
             f"merge_lora needs the model that add_lora gave, got {type(model).__name__}."
         )
-    flat = flatten_dict(dict(variables))
+    flat = flatten_dict(variables_of(variables))
     layers = [path[1:-2] for path in flat if path[-2:] == (_NAME, "down")]
     if not layers:
         raise ValueError("These variables have no adapters to merge.")
+    if any(("constants", *layer, _NAME, "scale") not in flat for layer in layers):
+        raise ValueError('The adapters\' scales, in "constants", are missing. Pass all variables.')
     for layer in layers:
         down, up = (widen(flat.pop(("params", *layer, _NAME, name))) for name in ("down", "up"))
         # Inside a `Repeat`, all three have a leading axis.

@@ -1,5 +1,6 @@
 """Everything that training changes."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import flax.struct
@@ -29,6 +30,16 @@ class State(flax.struct.PyTreeNode):
     def variables(self) -> dict[str, Any]:
         """What `model.apply` takes."""
         return {"params": self.params, **self.collections}
+
+
+def variables_of(variables: State | Mapping[str, Any]) -> dict[str, Any]:
+    """The collections of a model with parameters, from a `State` or as they are."""
+    if isinstance(variables, State):
+        return variables.variables
+    if not isinstance(variables, Mapping) or "params" not in variables:
+        got = list(variables) if isinstance(variables, Mapping) else type(variables).__name__
+        raise TypeError(f'Expected a State, or variables as {{"params": ...}}, got {got}.')
+    return dict(variables)
 
 
 def normalised(state: State) -> State:

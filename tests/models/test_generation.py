@@ -130,7 +130,7 @@ def test_tokens_are_drawn_with_these_weights(temperature, top_k, top_p, weights)
         ("Hello", {}, "needs token ids"),
         ([[1], []], {}, "at least one token"),
         ([], {}, "at least one token"),
-        (np.ones((1, 1, 1), int), {}, "at least one token"),
+        (np.ones((1, 1, 1), int), {}, r"at least one token, got int64\[1, 1, 1\]"),
         ([1] * 60, {"max_new_tokens": 5}, "64 positions"),
         ([1], {"max_new_tokens": -1}, "max_new_tokens"),
         ([1], {"stop_token": 40}, "stop token 40"),

@@ -103,3 +103,25 @@ def test_mistakes_are_named(base):
         models.add_lora(*base, "head", key=KEY)
     with pytest.raises(ValueError, match="no adapters"):
         models.merge_lora(models.LoRA(base[0], "head"), base[1])
+
+
+def test_a_state_serves_as_variables_and_a_list_as_the_example(base):
+    state = cx.State(base[1]["params"], {}, None, None, 0, KEY)
+    model, variables = models.add_lora(base[0], state, "head", X.tolist(), key=KEY)
+    state = state.replace(params=variables.pop("params"), collections=variables)
+
+    merged = models.merge_lora(model, state)[1]
+
+    jax.tree.map(np.testing.assert_array_equal, merged, base[1])
+    with pytest.raises(TypeError, match=r'as {"params": ...}, got .*head'):
+        models.add_lora(base[0], base[1]["params"], "head", X, key=KEY)
+    with pytest.raises(ValueError, match='scales, in "constants", are missing'):
+        models.merge_lora(model, {"params": state.params})
+
+
+def test_generate_refuses_adapters_that_the_base_would_ignore():
+    model = models.GPT2(vocab_size=4, width=2, depth=1, heads=1)
+    shapes = jax.eval_shape(models.LoRA(model, "*/query/*").init, KEY, np.zeros((1, 2), int))
+
+    with pytest.raises(ValueError, match="the base model would ignore"):
+        models.generate(model, shapes, [1])
