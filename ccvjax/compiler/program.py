@@ -21,6 +21,7 @@ from ccvjax.compiler.saving import Saving
 from ccvjax.compiler.staged import Stages, Tape
 from ccvjax.compiler.steps import Steps
 from ccvjax.compiler.tables import Report
+from ccvjax.ops.arrays import describe
 from ccvjax.training import loop
 from ccvjax.training.batches import DataSet, require_count
 from ccvjax.training.history import History
@@ -112,6 +113,10 @@ class Program:
             jax.eval_shape(steps.test, self._example.state, self._example.batch)
         if budget is not None and self._example.can_train:
             self._step.plan(self._example.state, self._example.batch)
+
+    def __repr__(self) -> str:
+        shapes = f"{describe(self.input_spec)} -> {describe(self.output_spec)}"
+        return f"<Program of {type(self.model).__name__}: {shapes}>"
 
     @property
     def model(self) -> Any:

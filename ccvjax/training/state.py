@@ -31,6 +31,13 @@ class State(flax.struct.PyTreeNode):
         """What `model.apply` takes."""
         return {"params": self.params, **self.collections}
 
+    def __repr__(self) -> str:
+        """Counts in place of values, which would fill pages."""
+        names = ("params", "collections", "opt_state", "grads")
+        sizes = {name: sum(map(np.size, jax.tree.leaves(getattr(self, name)))) for name in names}
+        held = "".join(f", {name}: {size:,} values" for name, size in sizes.items() if size)
+        return f"<State at step {self.step}{held}>"
+
 
 def variables_of(variables: State | Mapping[str, Any]) -> dict[str, Any]:
     """The collections of a model with parameters, from a `State` or as they are."""

@@ -3,7 +3,9 @@
 import sys
 import types
 
+import jax
 import numpy as np
+import optax
 from matplotlib import pyplot
 
 import ccvjax as cx
@@ -37,3 +39,12 @@ def test_without_ipywidgets_the_bar_is_text_and_nothing_warns(monkeypatch, capsy
         bar.update(3)
     assert "3/3" in capsys.readouterr().err
     assert not recwarn.list
+
+
+def test_a_program_and_its_state_take_a_line_each():
+    program = cx.compile(cx.layers.Dense(500), np.ones((2, 3)), optimizer=optax.sgd(0.1, 0.9))
+    state = jax.eval_shape(program.init, jax.random.key(0)).replace(step=7)
+
+    assert repr(program) == "<Program of Dense: float32[2, 3] -> float32[2, 500]>"
+    assert repr(state) == "<State at step 7, params: 2,000 values, opt_state: 2,000 values>"
+    assert repr(jax.tree.map(lambda _: object(), state)).startswith("<State at step <object")
