@@ -6,14 +6,18 @@ position at which each of them reads the element depends on the phase.
 """
 
 import functools
+import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Int
 
-from ccvjax.ops.windows import Window, pad_spatial
+from ccvjax.ops.windows import Window, pad_spatial, take_rows
 
 
 class Phases(NamedTuple):
@@ -68,6 +72,35 @@ def phases_of(window: Window, spatial: Sequence[int]) -> Phases:
     positions = functools.reduce(combine, range(len(spatial)), np.zeros(1, int))
     back = Window(tuple(map(len, tables)), (1,) * len(spatial), tuple(padding), tuple(steps))
     return Phases(back, positions, window.strides, tuple(spatial))
+
+
+def overlap_add(patches: Array, window: Window, spatial: Sequence[int]) -> Array:
+    """The adjoint of `window.patches`: each input pixel gathers its terms, in one loop."""
+    batch, channels = len(patches), patches.shape[-1]
+    outputs, phases = window.output_shape(spatial), phases_of(window, spatial)
+    rows, terms = patches.reshape(-1, channels), []
+    pixels = jnp.indices((batch, *spatial), jnp.int32, sparse=True)
+    for offsets in itertools.product(*map(range, phases.window.size)):
+        reader, position, reads = pixels[0], 0, True
+        for axis, (i, at) in enumerate(zip(offsets, pixels[1:], strict=True)):
+            size, stride, (before, _), dilation = (field[axis] for field in window)
+            output = (
+                lax.div(at, np.int32(stride))
+                + i * phases.window.dilation[axis]
+                - phases.window.padding[axis][0]
+            )
+            offset = at + before - output * stride
+            reads &= (
+                (output >= 0)
+                & (output < outputs[axis])
+                & (offset >= 0)
+                & (offset < size * dilation)
+                & (offset % dilation == 0)
+            )
+            reader, position = reader * outputs[axis] + output, position * size + offset // dilation
+        term = take_rows(rows, reader * math.prod(window.size) + position)
+        terms.append(jnp.where(jnp.broadcast_to(reads, (batch, *spatial)).reshape(-1, 1), term, 0))
+    return functools.reduce(operator.add, terms).reshape(batch, *spatial, channels)
 
 
 def _spaced(sizes: Sequence[int]) -> list[int]:

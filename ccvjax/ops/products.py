@@ -20,15 +20,15 @@ def wide_matmul(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b.astype(a.dtype), preferred_element_type=wide)
 
 
-def summed_outer_products(
-    a: Float[Array, "*rows m"], b: Float[Array, "*rows n"]
-) -> Float[Array, "m n"]:
-    """The sum of `a ⊗ b` over all rows: the gradient of a kernel."""
-    left = a.reshape(-1, a.shape[-1]).T
-    if a.shape[-1] * b.shape[-1] > NARROW_PRODUCT:
-        # XLA's CPU back end would fold the transpose into a product of half the speed.
-        left = lax.optimization_barrier(left)
-    return wide_matmul(left, b.reshape(-1, b.shape[-1]))
+def summed_outer_products(a: Float[Array, "*rows m"], b: Array) -> Float[Array, "m n"]:
+    """The sum of `a ⊗ b` over all rows: the gradient of a kernel. Each row of `b` is flattened."""
+    left = a.reshape(-1, a.shape[-1])
+    rows, m = left.shape
+    n = b.size // rows if rows else b.shape[-1]
+    if m * n <= NARROW_PRODUCT:
+        return unfused(lambda a, b: wide_matmul(a.T, b.reshape(rows, n)))(left, b)
+    # XLA's CPU back end would fold the transpose into a product of half the speed, in float32.
+    return unfused(lambda a, b: wide_matmul(a, b.reshape(rows, n)))(left.T, b)
 
 
 def unfused(fn: Callable[..., Array]) -> Callable[..., Array]:
@@ -49,6 +49,8 @@ def on_all_cores(product: Callable[..., Array]) -> Callable[..., Array]:
 
     def plus_zero(*args: Array) -> Array:
         y = product(*args)
-        return y + lax.optimization_barrier(jnp.zeros(LIBRARY_SUM, y.dtype)).sum()
+        # Tied to the arguments, or JAX would move the sum out of a loop.
+        zeros, _ = lax.optimization_barrier((jnp.zeros(LIBRARY_SUM, y.dtype), args))
+        return y + zeros.sum()
 
     return unfused(plus_zero if jax.__version_info__ < (0, 11) else product)

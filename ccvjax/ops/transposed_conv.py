@@ -8,7 +8,6 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from ccvjax.ops.arrays import as_float, describe
-from ccvjax.ops.convolution import overlap_add
 from ccvjax.ops.convolution.entry import check_groups, conv
 from ccvjax.ops.derivatives import Args, with_gradient
 from ccvjax.ops.dispatch import Lowering, dispatch, unless_cpu
@@ -59,25 +58,12 @@ def conv_transpose(
     reference = functools.partial(_dilated, window, groups)
     forward = functools.partial(_forward, window, groups)
     backward = functools.partial(_backward, window, groups)
-    empty = None if x.size and kernel.size else "the input is empty"
     lowerings = [
-        Lowering(
-            "xla",
-            "overlapping patches",
-            with_gradient(
-                reference,
-                lambda x, kernel: (overlap_add.forward(x, kernel, window), None),
-                lambda args, _, g: overlap_add.backward(args[0], args[1], g, window),
-            ),
-            cannot=empty
-            or (None if groups == 1 == max(window.dilation) else "it has no groups or dilation"),
-            slower=unless_cpu() or (None if max(window.strides) > 1 else "there is no stride"),
-        ),
         Lowering(
             "xla",
             "the passes of conv, exchanged",
             with_gradient(reference, forward, backward),
-            cannot=empty,
+            cannot=None if x.size and kernel.size else "the input is empty",
             slower=unless_cpu(),
         ),
         Lowering("reference", "dilated input", reference),

@@ -21,7 +21,6 @@ Pairs = tuple[tuple[int, int], ...]
 
 # From this many channels on, finding a pixel costs little beside the work on it.
 MANY_CHANNELS = 16
-_ROWS = lax.GatherDimensionNumbers((1,), (0,), (0,))
 
 
 class Window(NamedTuple):
@@ -84,7 +83,7 @@ class Window(NamedTuple):
                     inside.append(output >= -(at // stride))
                 if at + (grid[axis + 1] - 1) * stride >= n:
                     inside.append(output <= (n - 1 - at) // stride)
-            tap = lax.gather(pixels, (corner + shift).reshape(-1, 1), _ROWS, (1, channels), mode="clip")
+            tap = take_rows(pixels, corner + shift)
             if inside:
                 tap = jnp.where(functools.reduce(operator.and_, inside).reshape(-1, 1), tap, fill)
             taps.append(tap.reshape(*grid, channels))
@@ -106,6 +105,12 @@ class Window(NamedTuple):
             .at[row]
             .get(mode="promise_in_bounds", wrap_negative_indices=False)
         )
+
+
+def take_rows(matrix: Array, rows: Array) -> Array:
+    """One row for each element of `rows`. An index out of range takes the nearest."""
+    numbers = lax.GatherDimensionNumbers((1,), (0,), (0,))
+    return lax.gather(matrix, rows.reshape(-1, 1), numbers, (1, matrix.shape[1]), mode="clip")
 
 
 def unit_window(rank: int) -> Window:

@@ -50,10 +50,19 @@ def test_a_hand_worked_row(options, expected):
 
 @pytest.mark.parametrize(
     ("inputs", "features", "groups"),
-    [(3, 5, 1), (9, 4, 1), (6, 4, 2), (60, 8, 4), (4, 4, 4), (3, 6, 3)],
-    ids=["few channels", "ordinary", "merged groups", "groups", "depthwise", "multiplied"],
+    [(3, 5, 1), (9, 4, 1), (16, 3, 1), (16, 16, 16), (6, 4, 2), (60, 8, 4), (4, 4, 4), (3, 6, 3)],
+    ids=[
+        "few channels",
+        "ordinary",
+        "many channels",
+        "wide depthwise",
+        "merged groups",
+        "groups",
+        "depthwise",
+        "multiplied",
+    ],
 )
-@settings(max_examples=6)
+@settings(max_examples=5)
 @given(window=windows(), batch=st.sampled_from([2, 1]))
 def test_values_and_gradients_equal_a_loop(inputs, features, groups, window, batch):
     spatial, size, options = window

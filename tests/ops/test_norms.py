@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from ccvjax import ops
 from tests.support.checks import assert_close, assert_transforms, normal, value_and_gradients
 
-BACKENDS = [None, "reference"]
+BACKENDS = ["xla", "reference"]
 
 
 def by_formula(x, scale, bias, axes, center=True):
@@ -71,23 +71,25 @@ def test_batch_norm_follows_its_formula(backend, shape):
 def test_group_norm_follows_its_formula(options, grouped, axes):
     x, cut = normal(0, 2, 6, 5, 4) * 5, options.get("group_axis", 3)
     scale, bias = affine_for(x.reshape(grouped), (cut, cut + 1))
-    norm = functools.partial(ops.group_norm, groups=2, **options)
+    norm = functools.partial(ops.group_norm, groups=2, backend="xla", **options)
     actual = value_and_gradients(norm, x, scale.ravel(), bias.ravel())
     expected = by_formula(x.reshape(grouped), scale, bias, axes)
     assert_close(*(jax.tree.map(np.ravel, results) for results in (actual, expected)), 3e-4)
 
 
 NORMS = {
-    "layer": ops.layer_norm,
-    "group": functools.partial(ops.group_norm, groups=1),
+    "layer": functools.partial(ops.layer_norm, backend="xla"),
+    "group": functools.partial(ops.group_norm, groups=1, backend="xla"),
     "batch": lambda x, *affine, **options: ops.batch_norm(x.T, *affine, **options)[0].T,
 }
 
 
 @pytest.mark.parametrize("norm", NORMS)
 def test_a_large_offset_does_not_cancel_the_variance(norm):
-    y = jax.jit(NORMS[norm])(np.array([[10000, 10001, 10002]]))
-    np.testing.assert_allclose(y, [[-1.2247, 0, 1.2247]], atol=2e-3)
+    x = np.tile([[10000, 10001, 10002], [-1, 0, 1]], 50)
+    np.testing.assert_allclose(
+        jax.jit(NORMS[norm])(x), np.tile([-1.2247, 0, 1.2247], (2, 50)), atol=2e-3
+    )
 
 
 @pytest.mark.parametrize("norm", NORMS)
@@ -108,9 +110,9 @@ def test_batch_statistics_span_a_named_axis():
 
 
 def test_layer_norm_works_under_every_transformation():
-    reference = functools.partial(ops.layer_norm, backend="reference")
+    tuned, reference = (functools.partial(ops.layer_norm, backend=name) for name in BACKENDS)
     args = normal(0, 4, 3, 8), normal(1, 8), normal(2, 8)
-    assert_transforms(ops.layer_norm, reference, args, (True, False, False))
+    assert_transforms(tuned, reference, args, (True, False, False))
 
 
 def test_batch_norm_has_second_derivatives():

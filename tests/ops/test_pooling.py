@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import example, given, settings
+from hypothesis import strategies as st
 
 from ccvjax import ops
 from tests.support.checks import assert_close, assert_transforms, normal, value_and_gradients
@@ -20,14 +21,15 @@ def row(*values):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("kind", POOLS)
-@settings(max_examples=7)
-@given(window=windows(pooling=True))
-@example(window=((9, 8), (5, 5), {"strides": (1, 2), "padding": ((2, 2), (1, 3))}))
-@example(window=((11, 13), (5, 6), {"strides": (5, 6), "padding": ((0, 0), (0, 0))}))
-def test_values_and_gradients_equal_a_loop(kind, backend, window):
+@settings(max_examples=6)
+@given(window=windows(pooling=True), channels=st.sampled_from([3, 16]))
+@example(window=((7, 8), (3, 3), {"strides": (2, 2), "padding": ((1, 1), (2, 1))}), channels=16)
+@example(window=((9, 8), (5, 5), {"strides": (1, 2), "padding": ((2, 2), (1, 3))}), channels=16)
+@example(window=((11, 13), (5, 6), {"strides": (5, 6), "padding": ((0, 0), (0, 0))}), channels=3)
+def test_values_and_gradients_equal_a_loop(kind, backend, window, channels):
     spatial, size, options = window
     # Rounded, so that many maxima tie.
-    x = normal(0, 2, *spatial, 3).round()
+    x = normal(0, 2, *spatial, channels).round()
     pool = functools.partial(POOLS[kind], window=size, backend=backend, **options)
     assert_close(value_and_gradients(pool, x), pool_loop(kind, x, size, **options))
 
@@ -73,7 +75,7 @@ def test_bfloat16_is_summed_in_float32():
 def test_every_transformation_works(kind):
     pool = functools.partial(POOLS[kind], window=3, strides=2, padding=1)
     reference = functools.partial(pool, backend="reference")
-    assert_transforms(pool, reference, (normal(0, 4, 6, 2),), (True,))
+    assert_transforms(pool, reference, (normal(0, 4, 6, 16),), (True,))
 
 
 @pytest.mark.parametrize(
@@ -90,10 +92,10 @@ def test_bad_arguments_are_named(options, message):
         ops.max_pool(np.zeros((1, 4, 4, 1)), **options)
 
 
-@pytest.mark.parametrize("window", [2, 3, 6, 36])
-def test_no_gradient_is_lost_when_xla_recomputes_the_input(window):
+@pytest.mark.parametrize(("window", "channels"), [(2, 8), (3, 8), (3, 16), (6, 16), (36, 8)])
+def test_no_gradient_is_lost_when_xla_recomputes_the_input(window, channels):
     def pooled(shift, x, gain):
         return ops.max_pool(jnp.maximum(x * gain + shift, -9), window, strides=2, padding=1).mean()
 
-    gradient = jax.jit(jax.grad(pooled))(0.3, normal(0, 2, 36, 36, 8), normal(1, 8))
+    gradient = jax.jit(jax.grad(pooled))(0.3, normal(0, 2, 36, 36, channels), normal(1, channels))
     assert_close(gradient, np.float32(1))

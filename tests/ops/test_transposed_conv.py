@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from ccvjax import layers as L
 from ccvjax import ops
-from ccvjax.ops.convolution import overlap_add
+from ccvjax.ops.convolution import direct
 from tests.support.checks import assert_close, assert_transforms, normal
 from tests.support.differences import assert_follows
 
@@ -58,11 +58,11 @@ def test_any_window_follows_the_loop(axes, groups, backend):
     assert_follows(run, functools.partial(loop, **options), *args)
 
 
-def test_tiles_that_do_not_divide_the_pixels(monkeypatch):
-    monkeypatch.setattr(overlap_add, "TILE", 100)
+def test_slices_that_do_not_divide_the_batch(monkeypatch):
+    monkeypatch.setattr(direct, "SLICE", 100)
     options = {"strides": 2, "padding": [(1, 0)], "dilation": 1, "output_padding": 0}
     run, expected = (functools.partial(f, **options) for f in (ops.conv_transpose, loop))
-    assert_follows(run, expected, normal(0, 1, 37, 2), normal(1, 3, 2, 3))
+    assert_follows(run, expected, normal(0, 7, 4, 2), normal(1, 3, 2, 16))
 
 
 @pytest.mark.parametrize(("size", "stride"), [(4, 2), (3, 2), (1, 3)])

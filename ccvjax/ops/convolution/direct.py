@@ -10,9 +10,9 @@ from jaxtyping import Array
 from ccvjax.ops.arrays import widen
 from ccvjax.ops.convolution.common import Source, over_slices, plain, tuned
 from ccvjax.ops.dispatch import Lowering, unless_cpu
-from ccvjax.ops.phases import phases_of
+from ccvjax.ops.phases import overlap_add, phases_of
 from ccvjax.ops.products import on_all_cores, summed_outer_products, unfused, wide_matmul
-from ccvjax.ops.windows import Window, pad_spatial, unit_window
+from ccvjax.ops.windows import MANY_CHANNELS, Window, pad_spatial, unit_window
 
 # The elements of the patches that are held at one time.
 SLICE = 2**20
@@ -34,7 +34,7 @@ def _forward(source: Source, kernel: Array, window: Window) -> Array:
     if math.prod(window.size) == 1:
         return _apply(window.taps(x)[0], kernel)
     output = window.output_shape(x.shape[1:-1])
-    if _gathers(x, kernel, window):
+    if _gathers(x, window):
 
         def of_slice(x: Array) -> tuple[Array, None]:
             return _apply(window.patches(x), kernel).astype(x.dtype), None
@@ -49,12 +49,20 @@ def _forward(source: Source, kernel: Array, window: Window) -> Array:
         )
         strides = (*window.strides[:-1], window.strides[-1] * inputs)
         window = Window(kernel.shape[:-2], strides, ((0, 0),) * len(strides), window.dilation)
-    return on_all_cores(functools.partial(plain, window=window))(widen(x), widen(kernel))
+    return on_all_cores(functools.partial(_planar, window=window))(widen(x), widen(kernel))
 
 
-def _gathers(x: Array, kernel: Array, window: Window) -> bool:
-    output = window.output_shape(x.shape[1:-1])
-    return not _is_narrow(x, window) and (output[-1] < SHORT_ROW or x.dtype == jnp.bfloat16)
+def _gathers(x: Array, window: Window) -> bool:
+    """Whether one product of patches beats XLA's convolution, which is 2-D and float32 at heart."""
+    short = window.output_shape(x.shape[1:-1])[-1] < SHORT_ROW
+    return not _is_narrow(x, window) and (short or x.ndim > 4 or x.dtype == jnp.bfloat16)
+
+
+def _planar(x: Array, kernel: Array, window: Window) -> Array:
+    if x.ndim > 3:
+        return plain(x, kernel, window)
+    row = Window._make(unit + own for unit, own in zip(unit_window(1), window, strict=True))
+    return plain(x[:, None], kernel[None], row)[:, 0]
 
 
 def _apply(patches: Array, kernel: Array) -> Array:
@@ -82,20 +90,33 @@ def _backward(source: Source, kernel: Array, g: Array, window: Window) -> tuple[
     if math.prod(window.size) == 1:
         pixels, scatter = jax.vjp(lambda x: window.taps(x)[0], x)
         (to_x,) = scatter(_apply(g, kernel.mT).astype(x.dtype))
-        return to_x, unfused(summed_outer_products)(pixels, g).reshape(kernel.shape)
-    to_x = _input_gradient(g, kernel, window, x.shape[1:-1])
+        return to_x, summed_outer_products(pixels, g).reshape(kernel.shape)
+    spreads = max(window.strides) > 1 and x.shape[-1] >= MANY_CHANNELS
+    to_x = (_spread if spreads else _by_phase)(g, kernel, window, x.shape[1:-1])
     if _is_narrow(x, window):
         return to_x, _narrow_kernel_gradient(x, g, window).reshape(kernel.shape)
 
     def of_slice(x: Array, g: Array) -> tuple[None, Array]:
-        multiply = unfused(lambda g, p: summed_outer_products(g, p.reshape(*g.shape[:-1], -1)))
-        return None, multiply(g, window.patches(x))
+        return None, summed_outer_products(g, window.patches(x))
 
     to_kernel = over_slices(of_slice, _examples_per_slice(kernel, g.shape[1:-1]), source, g)[1]
     return to_x, to_kernel.T.reshape(kernel.shape)
 
 
-def _input_gradient(g: Array, kernel: Array, window: Window, spatial: tuple[int, ...]) -> Array:
+def _spread(g: Array, kernel: Array, window: Window, spatial: tuple[int, ...]) -> Array:
+    """The input's gradient, from one product that gives the patch that each output adds to it."""
+    matrix = kernel.reshape(-1, kernel.shape[-1]).T
+
+    def of_slice(g: Array) -> tuple[Array, None]:
+        patches = unfused(lambda g, m: wide_matmul(g.reshape(-1, len(m)), m))(g, matrix)
+        return overlap_add(patches.reshape(len(g), -1, kernel.shape[-2]), window, spatial).astype(
+            g.dtype
+        ), None
+
+    return over_slices(of_slice, _examples_per_slice(kernel, g.shape[1:-1]), Source(g))[0]
+
+
+def _by_phase(g: Array, kernel: Array, window: Window, spatial: tuple[int, ...]) -> Array:
     """A convolution of `g` with no stride, whose features are all phases of a block of inputs."""
     inputs, features = kernel.shape[-2:]
     rank = len(spatial)

@@ -7,7 +7,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from ccvjax.ops.arrays import as_float, describe
-from ccvjax.ops.convolution import depthwise, direct, grouped, planar, winograd
+from ccvjax.ops.convolution import depthwise, direct, frames, grouped, winograd
 from ccvjax.ops.convolution.common import Source, reference
 from ccvjax.ops.dispatch import Lowering, dispatch
 from ccvjax.ops.windows import Padding, Sizes, per_axis, spatial_shape, window_over
@@ -67,13 +67,13 @@ def conv_from(
     dtype = jnp.result_type(x, kernel)
     lowerings = [Lowering("reference", "XLA convolution", reference(window))]
     if x.size and kernel.size:
-        ungrouped = functools.partial(conv_from, groups=1, backend=backend)
+        ungrouped = functools.partial(conv_from, None, groups=1, backend=backend)
         lowerings[:0] = [
             depthwise.lowering(x, kernel, window),
-            planar.lowering(x, kernel, window, ungrouped),
+            frames.lowering(x, kernel, window, ungrouped),
             winograd.lowering(x, kernel, window),
             direct.lowering(x, kernel, window),
-            grouped.lowering(x, kernel, lambda *pair: ungrouped(None, *pair, *window[1:])),
+            grouped.lowering(x, kernel, lambda *pair: ungrouped(*pair, *window[1:])),
         ]
     args = (x.astype(dtype), kernel.astype(dtype), *lax.stop_gradient(source or ()))
     batched = (True, False, True, False)[: len(args)]

@@ -13,6 +13,7 @@ from ccvjax.ops.arrays import as_float, describe, widen
 from ccvjax.ops.dispatch import Lowering, dispatch, unless_cpu
 from ccvjax.ops.normalize.channels import Rescaling, channel_moments
 from ccvjax.ops.normalize.examples import Norm, fused, plain
+from ccvjax.ops.products import LIBRARY_SUM
 
 __all__ = ["batch_norm", "group_norm", "layer_norm", "rms_norm"]
 
@@ -130,8 +131,9 @@ def _affine(x: Array, axes: tuple[int, ...], scale: Any, bias: Any) -> tuple[Arr
 
 
 def _normalize(op: str, norm: Norm, args: tuple[Array, ...], backend: str | None) -> Array:
+    small = "the input is small" if args[0].size < 2 * LIBRARY_SUM else None
     lowerings = [
-        Lowering("xla", "fused sums", functools.partial(fused, norm), slower=unless_cpu()),
+        Lowering("xla", "fused sums", functools.partial(fused, norm), slower=unless_cpu() or small),
         Lowering("reference", "two passes", functools.partial(plain, norm)),
     ]
     return dispatch(op, lowerings, args, backend=backend)

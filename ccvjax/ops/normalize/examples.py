@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -12,6 +13,13 @@ from jaxtyping import Array
 from ccvjax.ops.arrays import widen
 from ccvjax.ops.derivatives import Args, with_gradient
 from ccvjax.ops.normalize.channels import private
+from ccvjax.ops.products import unfused
+from ccvjax.ops.windows import MANY_CHANNELS
+
+# While a mean is within this many standard deviations of 0, the mean of the squares gives the
+# variance to a few parts in a million, which is cheaper than subtracting the mean first.
+OFFSET = 3
+SHORT_ROW = 128
 
 
 class Norm(NamedTuple):
@@ -25,14 +33,16 @@ class Norm(NamedTuple):
 
     def average(self, x: Array) -> Array:
         """The mean of each set of elements that is normalised together, to broadcast against x."""
-        mean = x.mean(self.axes, keepdims=True)
+        return self.pooled(x.mean(self.axes, keepdims=True))
+
+    def pooled(self, means: Array) -> Array:
+        """Means over `axes`, averaged over each block as well."""
         if (axis := self.group_axis) is None:
-            return mean
-        blocks = mean.reshape(
-            *mean.shape[:axis], self.groups, x.shape[axis] // self.groups, *mean.shape[axis + 1 :]
-        )
+            return means
+        before, n, after = means.shape[:axis], means.shape[axis], means.shape[axis + 1 :]
+        blocks = means.reshape(*before, self.groups, n // self.groups, *after)
         pooled = blocks.mean(axis + 1, keepdims=True)
-        return jnp.broadcast_to(pooled, blocks.shape).reshape(mean.shape)
+        return jnp.broadcast_to(pooled, blocks.shape).reshape(means.shape)
 
 
 def plain(norm: Norm, x: Array, scale: Array, bias: Array) -> Array:
@@ -44,36 +54,65 @@ def plain(norm: Norm, x: Array, scale: Array, bias: Array) -> Array:
 @functools.partial(jax.jit, static_argnums=0)
 def fused(norm: Norm, x: Array, scale: Array, bias: Array) -> Array:
     """Each sum reads the input or the cotangent itself, so that nothing of their size is stored."""
+    count = math.prod(x.shape[axis] for axis in norm.axes)
 
-    def deviation(use: int, x: Array, mean: Array | None) -> Array:
-        return widen(x) if mean is None else widen(x) - private(use, mean)
+    def average(term: Callable[..., Array], *arrays: Array) -> Array:
+        return norm.pooled(summed(norm.axes, term, *arrays) / count)
 
-    def average(x: Array) -> Array:
-        # Or else the reduction would take in the loops that use it, and run them slowly.
-        return lax.optimization_barrier(norm.average(x))
+    def deviation(x: Array, mean: Array) -> Array:
+        return x - mean if norm.center else x
 
-    def forward(x: Array, scale: Array, bias: Array) -> tuple[Array, tuple[Array | None, Array]]:
-        mean = average(widen(x)) if norm.center else None
-        gain = lax.rsqrt(average(jnp.square(deviation(0, x, mean))) + norm.epsilon)
-        return (deviation(1, x, mean) * gain * scale + bias).astype(x.dtype), (mean, gain)
+    def moments(x: Array) -> tuple[Array, Array]:
+        squares = average(jnp.square, x)
+        if not norm.center:
+            return jnp.zeros_like(squares), squares
+        mean = average(lambda x: x, x)
+        variance = squares - mean**2
+        precise = (mean**2 <= OFFSET**2 * variance) & (variance < jnp.inf)
 
-    def backward(args: Args, statistics: tuple[Array | None, Array], g: Array) -> Args:
-        (x, scale, _), (mean, gain), g = args, statistics, widen(g)
+        def about_the_mean() -> Array:
+            return jnp.where(precise, variance, average(lambda x, m: jnp.square(x - m), x, mean))
+
+        return mean, lax.cond(precise.all(), lambda: variance, about_the_mean)
+
+    def forward(x: Array, scale: Array, bias: Array) -> tuple[Array, tuple[Array, Array]]:
+        mean, variance = moments(x)
+        gain = lax.rsqrt(variance + norm.epsilon)
+        return (deviation(widen(x), mean) * gain * scale + bias).astype(x.dtype), (mean, gain)
+
+    def backward(args: Args, statistics: tuple[Array, Array], g: Array) -> Args:
+        (x, scale, _), (mean, gain) = args, statistics
+        shared = tuple(axis for axis, n in enumerate(scale.shape) if n == 1)
         if norm.group_axis is None:
-            slope = average(g * private(2, scale) * deviation(2, x, mean))
-            level = average(g * private(3, scale)) if norm.center else 0
-            to_scale, to_bias = g * private(5, gain) * deviation(5, x, mean), g
+            slope = average(lambda g, s, x, m: g * s * deviation(x, m), g, scale, x, mean)
+            level = average(jnp.multiply, g, scale) if norm.center else 0
+            to_scale = summed(shared, lambda g, a, x, m: g * a * deviation(x, m), g, gain, x, mean)
+            to_bias = summed(shared, lambda g: g, g)
         else:
             # The scale is constant along `norm.axes`, so two sums over them serve all four.
-            terms = g * deviation(2, x, mean), g
-            sums = lax.optimization_barrier([term.sum(norm.axes, keepdims=True) for term in terms])
-            count = math.prod(x.shape[axis] for axis in norm.axes)
-            slope, level = (norm.average(total * scale) / count for total in sums)
-            to_scale, to_bias = sums[0] * gain, sums[1]
+            along = summed(norm.axes, lambda g, x, m: g * (x - m), g, x, mean)
+            total = summed(norm.axes, lambda g: g, g)
+            slope, level = (norm.pooled(part * scale / count) for part in (along, total))
+            to_scale, to_bias = (part.sum(shared, keepdims=True) for part in (along * gain, total))
         # The other way round from the forward pass, or XLA would store the deviation for both.
-        shortfall = -widen(x) if mean is None else private(4, mean) - widen(x)
-        to_x = (g * scale - level + shortfall * (slope * gain**2)) * gain
-        shared = tuple(axis for axis, n in enumerate(scale.shape) if n == 1)
-        return to_x, to_scale.sum(shared, keepdims=True), to_bias.sum(shared, keepdims=True)
+        shortfall = private(1, mean) - widen(x) if norm.center else -widen(x)
+        return (widen(g) * scale - level + shortfall * (slope * gain**2)) * gain, to_scale, to_bias
 
-    return with_gradient(functools.partial(plain, norm), forward, backward)(x, scale, bias)
+    reference = functools.partial(plain, norm)
+    # XLA runs these as one call of its kernel library, with each row in the cache.
+    whole = x.dtype == jnp.float32 and norm.group_axis is None
+    inference = unfused(reference) if whole and (count <= SHORT_ROW or not norm.center) else None
+    return with_gradient(reference, forward, backward, inference)(x, scale, bias)
+
+
+def summed(axes: tuple[int, ...], term: Callable[..., Array], *arrays: Array) -> Array:
+    """The sum over `axes` of a term of the widened arrays, as one call of XLA's kernel library.
+
+    Left among other code, it would have its terms stored, or take in loops and run them slowly.
+    """
+    shape = jnp.broadcast_shapes(*(array.shape for array in arrays))
+    long = [axis for axis in axes if shape[axis] > 1]
+    if len(long) > 1 and shape[-1] < MANY_CHANNELS:
+        # The first axis alone leaves rows that are long enough to fill a vector.
+        return summed(tuple(long[1:]), lambda x: x, summed((long[0],), term, *arrays))
+    return unfused(lambda *arrays: term(*map(widen, arrays)).sum(axes, keepdims=True))(*arrays)
