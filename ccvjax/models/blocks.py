@@ -102,7 +102,6 @@ class SelfAttention(cx.Layer):
     output_bias: bool = True
     window: int | None = None
     dropout: float = 0.0
-    rotary: Rotary | None = None
     norm_epsilon: float | None = None
     gated: bool = False
 
@@ -121,8 +120,8 @@ class SelfAttention(cx.Layer):
         options = {}
         if tokens is not None:
             options = tokens.visibility()
-            if self.rotary is not None:
-                q, k = (self.rotary(y, tokens.positions) for y in (q, k))
+            if tokens.rotation is not None:
+                q, k = tokens.rotation(q), tokens.rotation(k)
             if tokens.cache is not None:
                 k, v = self._cached("keys", k, tokens), self._cached("values", v, tokens)
         attend = L.Attention(causal=tokens is not None, window=self.window, dropout=self.dropout)

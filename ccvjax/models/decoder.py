@@ -112,6 +112,7 @@ class Decoder(Network):
         cache: Cache | None = None,
     ) -> Float[Array, "batch length vocab"]:
         tokens = located(ids, segment_ids, positions, cache)
+        tokens = tokens._replace(rotation=self.rotary.rotation(tokens.positions, self._head_size))
         words = L.Embedding(self.vocab_size, self.width, name="embedding")
         x = words(ids)
         if self.padding_id is not None:
@@ -123,6 +124,10 @@ class Decoder(Network):
         x = L.RMSNorm(self.epsilon, name="norm")(x if cache is None else x[:, -1:])
         head = words.attend if self.tied_head else L.Dense(self.vocab_size, False, name="head")
         return head(x)
+
+    @property
+    def _head_size(self) -> int:
+        return self.head_size or self.width // self.heads
 
     @nn.nowrap
     def _kind(self, layer: int) -> _Kind:
@@ -150,12 +155,11 @@ class Decoder(Network):
         return SelfAttention(
             self.heads,
             self.kv_heads or self.heads,
-            self.head_size or self.width // self.heads,
+            self._head_size,
             self.qkv_bias,
             self.output_bias,
             window=window,
             dropout=self.attention_dropout,
-            rotary=self.rotary,
             norm_epsilon=self.epsilon if self.qk_norm else None,
             gated=self.gated_attention,
             name="attention",

@@ -2,12 +2,26 @@
 
 import dataclasses
 import math
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from ccvjax import layers as L
+
 SCALINGS = ("linear", "llama3", "yarn")
+
+
+class Rotation(NamedTuple):
+    cos: Float[Array, "#batch length 1 turned"]
+    sin: Float[Array, "#batch length 1 turned"]
+
+    def __call__(self, x: Float[Array, "batch length head size"]) -> Array:
+        turned, rest = jnp.split(x, self.cos.shape[-1:], axis=-1)
+        turned = turned * self.cos + L.RotateHalf()(turned) * self.sin
+        return jnp.concatenate([turned.astype(x.dtype), rest], axis=-1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,18 +59,17 @@ class Rotary:
         if unmet := [need for need, met in needs.items() if not met]:
             raise ValueError(f"Rotary needs {unmet[0]}, got {self}.")
 
-    def __call__(
-        self, x: Float[Array, "batch length head size"], positions: Int[Array, "#batch length"]
-    ) -> Float[Array, "batch length head size"]:
-        size = int(x.shape[-1] * self.fraction)
+    def rotation(self, positions: Int[Array, "#batch length"], head_size: int) -> Rotation:
+        size = int(head_size * self.fraction)
         if size % 2 or not size:
             raise ValueError(f"Rotary embeddings turn pairs, but {size} features were to turn.")
-        angles = positions[..., None, None] * self.frequencies(size).astype(np.float32)
+        angles = positions[..., None, None] * self._frequencies(size).astype(np.float32)
         cos, sin = self.gain * jnp.cos(angles), self.gain * jnp.sin(angles)
-        a, b, rest = jnp.split(x, (size // 2, size), axis=-1)
-        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest], -1).astype(x.dtype)
+        tables = Rotation(jnp.concatenate([cos, cos], -1), jnp.concatenate([-sin, sin], -1))
+        # XLA would compute them again for every head.
+        return jax.lax.optimization_barrier(tables)
 
-    def frequencies(self, size: int) -> Float[np.ndarray, " pair"]:
+    def _frequencies(self, size: int) -> Float[np.ndarray, " pair"]:
         pairs = np.arange(size // 2)
         plain = self.base ** (-2 * pairs / size)
         turns = plain * (self.trained_length or 0) / (2 * math.pi)

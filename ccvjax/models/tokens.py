@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
+from ccvjax.models.rotary import Rotation
 from ccvjax.ops.arrays import as_array, describe
 
 
@@ -29,6 +30,7 @@ class Tokens(NamedTuple):
     real: Bool[Array, "batch length"] | None = None
     documents: Int[Array, "batch length"] | None = None
     cache: Cache | None = None
+    rotation: Rotation | None = None
 
     def visibility(self) -> dict[str, Any]:
         """The options of causal attention."""
