@@ -1,12 +1,12 @@
 """Runs of rows that share an expert, and the row tiles that cover them."""
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
-# What a run has in place of an expert. Every product gives zeros for the rows of such a run.
+# What a run has in place of an expert. Its rows give 0 and NaN in turn, and reach no gradient.
 NO_EXPERT = -1
 BAD_EXPERT = -2
 
@@ -22,13 +22,15 @@ class Runs(NamedTuple):
     def of(cls, counts: Int[Array, " given"], experts: Int[Array, " given"], rows: int) -> Self:
         """Runs in order, then one for the rows left over.
 
-        A negative count takes no rows, and no run goes past the last row.
+        If a count is negative or they sum past the rows, no row's expert is known. The last run
+        then takes all rows, with `BAD_EXPERT`.
         """
-        total = jnp.cumsum(jnp.append(jnp.clip(counts, 0, rows), rows))
-        # The total can overflow, but only after it has passed `rows`.
-        end = lax.cummax(jnp.minimum(total, rows))
-        begin = jnp.pad(end[:-1], (1, 0))
-        return cls(begin, end, jnp.append(experts, NO_EXPERT))
+        end = jnp.cumsum(counts, dtype=counts.dtype)
+        # A sum that overflows turns negative first.
+        sound = ((counts >= 0) & (end >= 0) & (end <= rows)).all()
+        edges = jnp.pad(jnp.where(sound, end, 0), 1, constant_values=(0, rows))
+        last = jnp.where(sound, NO_EXPERT, BAD_EXPERT)
+        return cls(edges[:-1], edges[1:], jnp.append(experts, last))
 
     def within(self, first: Int[Array, ""] | int, rows: int) -> "Runs":
         """The runs as seen by a device that holds `rows` rows from `first` on."""
@@ -37,6 +39,15 @@ class Runs(NamedTuple):
 
     def row_experts(self, rows: int) -> Int[Array, " rows"]:
         return self.expert[owners(self.end, rows)]
+
+    def blank(self, rows: int, features: int, dtype: Any) -> Float[Array, "rows features"]:
+        """A product before any expert has written to it."""
+        column = blank_value(self.row_experts(rows)).astype(dtype)
+        return jnp.broadcast_to(column[:, None], (rows, features))
+
+
+def blank_value(expert: Int[Array, "*shape"]) -> Float[Array, "*shape"]:
+    return jnp.where(expert == BAD_EXPERT, jnp.float32(jnp.nan), jnp.float32(0))
 
 
 NO_GRADIENT = Runs(None, None, None)  # type: ignore[arg-type]

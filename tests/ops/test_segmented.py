@@ -122,16 +122,16 @@ def test_uneven_runs_over_several_tiles(backend, op):
 
 ODD_RUNS = {
     "no rows at all": ([0, 0, 0], [0, 1, 2], []),
-    "negative count": ([4, -3, 5], [0, 1, 2], [(0, 4), (2, 5)]),
-    "past the rows": ([4, 30, 5], [2, 1, 0], [(2, 4), (1, 17)]),
-    "sum overflows": ([1, 2**31 - 1, 2**31 - 1], [0, 1, 2], [(0, 1), (1, 20)]),
+    "negative count": ([4, -3, 5], [0, 1, 2], [(MISSING, 21)]),
+    "past the rows": ([4, 13, 5], [2, 1, 0], [(MISSING, 21)]),
+    "sum overflows": ([3, 2**31 - 1, 2**31 - 1], [0, 1, 2], [(MISSING, 21)]),
     "missing experts": ([4, 6, 5], [3, 1, -2], [(MISSING, 4), (1, 6), (MISSING, 5)]),
 }
 
 
 @every_backend()
 @pytest.mark.parametrize("case", ODD_RUNS)
-def test_odd_traced_runs_spoil_no_other_row(backend, case):
+def test_bad_traced_runs_give_nan_where_the_expert_is_unknown(backend, case):
     counts, indices, runs = ODD_RUNS[case]
     check(backend, "matmul", counts, indices, spell_out(21, *runs), operands(21, 5, 7, 3))
 

@@ -36,8 +36,8 @@ def segmented_matmul(
     whatever its count. Rows past the last run give 0 and reach no gradient, even if they hold NaN.
 
     A negative count, counts that sum past the rows and an expert that does not exist are errors
-    where their values can be seen. When they are traced, a negative count takes no rows, runs stop
-    at the last row, and the rows of a missing expert are NaN.
+    where their values can be seen. When they are traced, bad counts make every row NaN, and a
+    missing expert the rows of its run.
     """
     x, kernels = as_float(x), as_float(kernels)
     _check_shapes(x, kernels, "kernels")
@@ -63,7 +63,7 @@ def segmented_matmul(
 
     lowerings = _lowerings(x, kernels, lambda module: module.matmul)
     return _dispatch_rows(
-        "segmented_matmul", lowerings, run, (x,), (kernels, biases), runs, indices, backend
+        "segmented_matmul", lowerings, run, (x,), (kernels, biases), runs, backend
     )
 
 
@@ -113,7 +113,7 @@ def segmented_swiglu(
         x, kernels[0], lambda module: functools.partial(module.swiglu, clamp=clamp)
     )
     return _dispatch_rows(
-        "segmented_swiglu", lowerings, run, (x, weights), kernels, runs, indices, backend
+        "segmented_swiglu", lowerings, run, (x, weights), kernels, runs, backend
     )
 
 
@@ -201,7 +201,6 @@ def _dispatch_rows(
     by_row: tuple[Array, ...],
     shared: tuple[Array | None, ...],
     runs: Runs,
-    indices: Any,
     backend: str | None,
 ) -> Array:
     """Calls `run(lowering.run, runs, *by_row, *shared)` on each device's share of the rows."""
@@ -210,10 +209,7 @@ def _dispatch_rows(
         *arrays, row_numbers, runs = args
         rows = len(row_numbers)
         runs = runs.within(row_numbers[0], rows) if rows else runs
-        y = run(product, runs, *arrays)
-        if _is_traced(indices):
-            y = jnp.where(runs.row_experts(rows)[:, None] == BAD_EXPERT, jnp.nan, y)
-        return y
+        return run(product, runs, *arrays)
 
     return dispatch(
         op,

@@ -27,9 +27,9 @@ def matmul(
         # Masking both sides keeps a NaN in other rows out of this expert's gradient.
         return jnp.where(mine, jnp.where(mine, x, 0) @ kernel, y), None
 
-    zeros = varying_like(jnp.zeros((len(x), kernels.shape[2]), x.dtype), x, kernels, runs)
+    blank = varying_like(runs.blank(len(x), kernels.shape[2], x.dtype), x, kernels, runs)
     with context.overcounted(len(kernels)):
-        return lax.scan(add_expert, zeros, (jnp.arange(len(kernels)), kernels))[0]
+        return lax.scan(add_expert, blank, (jnp.arange(len(kernels)), kernels))[0]
 
 
 @functools.partial(jax.jit, static_argnames="clamp")

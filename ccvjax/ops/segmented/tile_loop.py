@@ -99,15 +99,15 @@ class TileLoop(NamedTuple):
 
 def wide_zeros(like: Array, shape: Sequence[int] | None = None) -> Array:
     """A loop's first carry. The CPU back end would convert a bfloat16 one whole at each step."""
-    return jnp.zeros(like.shape if shape is None else shape, _wide(like))
+    return jnp.zeros(like.shape if shape is None else shape, wide(like))
 
 
-def _wide(x: Array) -> Any:
+def wide(x: Array) -> Any:
     return jnp.promote_types(x.dtype, jnp.float32)
 
 
 def _dot(left: Array, right: Array) -> Array:
-    return jnp.matmul(left, right, preferred_element_type=_wide(left))
+    return jnp.matmul(left, right, preferred_element_type=wide(left))
 
 
 def _slice(x: Array, start: Array, size: int) -> Array:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from ccvjax.ops.derivatives import with_gradient
 from ccvjax.ops.segmented import reference
-from ccvjax.ops.segmented.tile_loop import Tile, TileLoop, wide_zeros
+from ccvjax.ops.segmented.tile_loop import Tile, TileLoop, wide, wide_zeros
 from ccvjax.tiling import gating
 from ccvjax.tiling.runs import NO_GRADIENT, Runs
 
@@ -26,7 +26,7 @@ def matmul(x: Array, kernels: Array, runs: Runs) -> Array:
         def step(tile: Tile, y: Array) -> Array:
             return tile.write(y, tile.times(tile.window(x), kernels))
 
-        y = loop.fold(runs, step, wide_zeros(x, (len(x), kernels.shape[2])))
+        y = loop.fold(runs, step, runs.blank(len(x), kernels.shape[2], wide(x)))
         return y.astype(x.dtype), None
 
     def backward(args: Args, _: None, g: Array) -> Args:
@@ -74,7 +74,7 @@ def swiglu(
                 result = tile.times(result, down)
             return [_put(tile, y, result, tokens), *map(tile.write, kept, (gate, up))]
 
-        y = wide_zeros(x, hidden_shape if down is None else x.shape)
+        y = runs.blank(*hidden_shape, wide(x)) if down is None else wide_zeros(x)
         y, *products = loop.fold(runs, step, [y, *[wide_zeros(x, hidden_shape)] * (2 * keep)])
         return y.astype(x.dtype), [product.astype(x.dtype) for product in products]
 

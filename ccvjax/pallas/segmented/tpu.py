@@ -17,7 +17,7 @@ from jaxtyping import Array, Float
 from ccvjax.pallas.launch import tpu_kernel
 from ccvjax.pallas.requirements import VMEM_BUDGET, vmem_bytes
 from ccvjax.tiling import gating
-from ccvjax.tiling.runs import Runs, owners, row_tiles, tiles_by_expert
+from ccvjax.tiling.runs import Runs, blank_value, owners, row_tiles, tiles_by_expert
 
 Ref = Any
 
@@ -61,7 +61,7 @@ def multiply(
         @pl.when(step == 0)
         def _() -> None:
             for total in sums:
-                total[...] = jnp.zeros_like(total)
+                total[...] = jnp.full_like(total, 0 if transposed else blank_value(expert[tile]))
 
         @pl.when(expert[tile] >= 0)
         def _() -> None:
