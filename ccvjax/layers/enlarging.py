@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from ccvjax.layers.base import fan_in_uniform
 from ccvjax.layers.convolution import Convolving
+from ccvjax.layers.origins import add_bias
 from ccvjax.layers.spatial import Spatial
 from ccvjax.ops.convolution.entry import check_groups
 from ccvjax.ops.resample import METHODS, upsample
@@ -43,7 +44,7 @@ class ConvTranspose(Convolving):
         names = ("strides", "padding", "dilation", "groups", "output_padding")
         y = conv_transpose(x, kernel.astype(x.dtype), **{n: getattr(self, n) for n in names})
         if self.use_bias:
-            y += self.weight("bias", nn.initializers.zeros, (self.features,)).astype(y.dtype)
+            y = add_bias(y, self.weight("bias", nn.initializers.zeros, (self.features,)))
         return self.formatted(y)
 
 

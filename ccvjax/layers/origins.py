@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from ccvjax import context
+from ccvjax.ops.arrays import widen
 from ccvjax.ops.convolution.common import Source
 from ccvjax.ops.convolution.entry import conv_from
 from ccvjax.ops.normalize.channels import Rescaling
@@ -52,10 +53,15 @@ def before_rectifier(x: Array) -> tuple[Array, Callable[[Array], Array]]:
     return (rectified.source, rectify) if rectified else (x, lambda x: x)
 
 
+def add_bias(y: Array, bias: Array) -> Array:
+    """`y + bias` in float32, which is then also the type that the bias's gradient is summed in."""
+    return (widen(y) + bias).astype(y.dtype)
+
+
 def convolve(x: Array, kernel: Array, bias: Array | None, options: dict[str, Any]) -> Array:
     """`conv(x, kernel, **options) + bias` in the type of `x`."""
     product = conv_from(_source_of(x), x, kernel.astype(x.dtype), **options)
-    y = product if bias is None else product + bias.astype(x.dtype)
+    y = product if bias is None else add_bias(product, bias)
     return context.note_origin(y, Convolution(x, kernel, bias, options, product))
 
 

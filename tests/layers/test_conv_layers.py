@@ -120,3 +120,10 @@ def test_an_error_names_the_layer_and_its_input():
     model = cx.Sequential([L.Conv(4, 3, groups=4, name="stem")])
     with pytest.raises(ValueError, match=r'Conv "stem", given float32\[1, 8, 8, 6\]: groups=4'):
         model.init(KEY, np.zeros((1, 8, 8, 6)))
+
+
+@pytest.mark.parametrize("layer", [L.Conv(2, 1), L.ConvTranspose(2, 1)])
+def test_a_bias_sums_its_gradient_in_float32(layer):
+    x = np.ones((1, 1001, 1), jax.numpy.bfloat16)
+    gradient = jax.jit(jax.grad(lambda v: layer.apply(v, x).astype(np.float32).sum()))
+    assert gradient(layer.init(jax.random.key(0), x))["params"]["bias"].tolist() == [1001, 1001]
