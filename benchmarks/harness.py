@@ -84,14 +84,18 @@ def _gap_and_largest(mine: Any, theirs: Any, xp: Any) -> tuple[Any, Any]:
 
 
 def measure(
-    case: Case, rounds: int = 3, seconds: float = 0.15, rest: float = 0.02
+    case: Case,
+    rounds: int = 3,
+    seconds: float = 0.15,
+    rest: float = 0.02,
+    statistic: Callable[[list[float]], float] = statistics.median,
 ) -> dict[str, float]:
     """The median seconds per call. Contenders take turns, so that drift reaches them all."""
     samples: dict[str, list[float]] = {name: [] for name in case.contenders}
     for _ in range(rounds):
         for name, run in case.contenders.items():
             samples[name] += [_queued(run)] if on_gpu() else _one_by_one(run, seconds, rest)
-    return {name: statistics.median(times) for name, times in samples.items()}
+    return {name: statistic(times) for name, times in samples.items()}
 
 
 def _one_by_one(run: Callable[[], Any], seconds: float, rest: float) -> list[float]:

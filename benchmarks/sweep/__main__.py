@@ -48,12 +48,15 @@ def prepare(work: Work, text: str) -> Prepared:
 
 
 def measure(cases: Prepared, seconds: float) -> list[Row]:
-    """PyTorch's threads spin after a call, so it is timed after the contenders in JAX."""
+    """The best time of each contender, since waking a thread adds 0 to 40 µs to a call at random.
+
+    PyTorch's threads spin after a call, so it is timed after the contenders in JAX.
+    """
     times: dict[tuple[str, str, str], list[float]] = {key: [] for key in cases}
     for group, rounds in (((OURS, "jax"), 5), (("torch",), 3)):
         for key, case in cases.items():
             part = Case(case.name, {who: case.contenders[who] for who in group})
-            times[key] += harness.measure(part, rounds, seconds / rounds, rest=0).values()
+            times[key] += harness.measure(part, rounds, seconds / rounds, 0, min).values()
     return [Row(*key, *(1e3 * time for time in times[key])) for key in cases]
 
 
