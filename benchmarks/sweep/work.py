@@ -1,6 +1,8 @@
 """What the sweep's tables are made of."""
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -63,11 +65,12 @@ class Loss(NamedTuple):
 
 
 def _squares(outputs: Any, _: Any) -> Any:
-    return jax.tree.leaves(outputs)[0] ** 2
+    floats = [y for y in jax.tree.leaves(outputs) if "float" in str(y.dtype)]
+    return {f"output {index}": y**2 for index, y in enumerate(floats)}
 
 
 def _mean_square(outputs: Any, _: Any) -> Any:
-    return _squares(outputs, None).mean()
+    return functools.reduce(operator.add, (y.mean() for y in _squares(outputs, None).values()))
 
 
 MEAN_SQUARE = Loss(_squares, _mean_square, _mean_square)

@@ -8,9 +8,10 @@ from jaxtyping import Array
 
 from ccvjax import context
 from ccvjax.layers.base import Layer
-from ccvjax.ops.arrays import as_float, widen
+from ccvjax.ops.arrays import as_float, narrow, widen
+from ccvjax.ops.elementary import softplus
 from ccvjax.ops.normalize.entry import sorted_axes
-from ccvjax.ops.pointwise import gelu, swish
+from ccvjax.ops.pointwise import gelu, swish, widely
 
 __all__ = ["GELU", "LeakyReLU", "Sigmoid", "Softmax", "Softplus", "Swish", "SwishMul", "Tanh"]
 
@@ -45,21 +46,21 @@ class Sigmoid(Layer):
 
     def forward(self, x: Array) -> Array:
         x = as_float(x)
-        return context.note_origin(jax.nn.sigmoid(x), SigmoidOf(x))
+        return context.note_origin(widely(jax.nn.sigmoid, x), SigmoidOf(x))
 
 
 class Tanh(Layer):
     """The hyperbolic tangent."""
 
     def forward(self, x: Array) -> Array:
-        return jnp.tanh(as_float(x))
+        return widely(jnp.tanh, as_float(x))
 
 
 class Softplus(Layer):
     """`ln(1 + eˣ)`, without overflow."""
 
     def forward(self, x: Array) -> Array:
-        return jax.nn.softplus(as_float(x))
+        return softplus(as_float(x))
 
 
 class Swish(Layer):
@@ -86,7 +87,8 @@ class SwishMul(Layer):
     def forward(self, value: Array, gate: Array) -> Array:
         if value.shape != gate.shape:
             raise ValueError("The value and the gate need the same shape.")
-        return float(self.scale) * as_float(value) * swish(as_float(gate), float(self.beta))
+        scale, beta = float(self.scale), float(self.beta)
+        return widely(lambda v, g: scale * v * swish(g, beta), as_float(value), as_float(gate))
 
 
 class GELU(Layer):
@@ -114,5 +116,5 @@ class Softmax(Layer):
     def forward(self, x: Array) -> Array:
         x = as_float(x)
         axes = sorted_axes(self.axis, x.ndim)
-        y = jax.nn.softmax(widen(x), axes).astype(x.dtype)
+        y = narrow(jax.nn.softmax(widen(x), axes), x.dtype)
         return context.note_origin(y, SoftmaxOf(x)) if axes == (x.ndim - 1,) else y

@@ -17,6 +17,9 @@ from ccvjax.layers.operands import (
     rounded_once,
 )
 from ccvjax.ops.arrays import as_float, is_float
+from ccvjax.ops.elementary import power, sine
+from ccvjax.ops.matmul import matmul
+from ccvjax.ops.pointwise import vectorised
 
 __all__ = [
     "Add",
@@ -44,7 +47,7 @@ class Sum(Layer):
     def forward(self, *inputs: Any) -> Array:
         arrays = operands(inputs)
         require_equal_shapes(*arrays)
-        return rounded_once(lambda *terms: functools.reduce(jnp.add, terms), *arrays)
+        return vectorised(rounded_once(lambda *terms: functools.reduce(jnp.add, terms), *arrays))
 
 
 class Add(Layer):
@@ -58,7 +61,7 @@ class Add(Layer):
 
     def forward(self, a: Array, b: Array) -> Array:
         require_broadcast(jnp.shape(a), jnp.shape(b))
-        return rounded_once(lambda a, b: self.p * a + self.q * b, a, b)
+        return vectorised(rounded_once(lambda a, b: self.p * a + self.q * b, a, b))
 
 
 class Mul(Layer):
@@ -71,7 +74,7 @@ class Mul(Layer):
 
     def forward(self, a: Array, b: Array) -> Array:
         require_broadcast(jnp.shape(a), jnp.shape(b))
-        return rounded_once(lambda a, b: self.p * a * b, a, b)
+        return vectorised(rounded_once(lambda a, b: self.p * a * b, a, b))
 
 
 class ScalarMul(Layer):
@@ -94,7 +97,7 @@ class Div(Layer):
     def forward(self, *inputs: Any) -> Array:
         arrays = operands(inputs, 1 if self.reciprocal else 2)
         require_equal_shapes(*arrays)
-        return (1 if self.reciprocal else arrays[0]) / arrays[-1]
+        return vectorised((1 if self.reciprocal else arrays[0]) / arrays[-1])
 
 
 class Sqrt(Layer):
@@ -122,14 +125,14 @@ class Sin(Layer):
     """`sin x`, in radians."""
 
     def forward(self, x: Array) -> Array:
-        return jnp.sin(x)
+        return sine(x)
 
 
 class Cos(Layer):
     """`cos x`, in radians."""
 
     def forward(self, x: Array) -> Array:
-        return jnp.cos(x)
+        return sine(x, quarters=1)
 
 
 class Pow(Layer):
@@ -141,9 +144,7 @@ class Pow(Layer):
         self.require_finite("exponent")
 
     def forward(self, x: Array) -> Array:
-        # A whole power is a few products, and has a finite gradient at 0.
-        exponent = int(self.exponent) if float(self.exponent).is_integer() else self.exponent
-        return rounded_once(lambda x: x**exponent, as_float(x))
+        return vectorised(rounded_once(lambda x: power(x, float(self.exponent)), as_float(x)))
 
 
 class Min(Layer):
@@ -151,7 +152,7 @@ class Min(Layer):
 
     def forward(self, a: Array, b: Array) -> Array:
         require_equal_shapes(a, b)
-        return jnp.minimum(a, b)
+        return vectorised(jnp.minimum(a, b))
 
 
 class Max(Layer):
@@ -159,7 +160,7 @@ class Max(Layer):
 
     def forward(self, a: Array, b: Array) -> Array:
         require_equal_shapes(a, b)
-        return jnp.maximum(a, b)
+        return vectorised(jnp.maximum(a, b))
 
 
 class Clamp(Layer):
@@ -239,5 +240,8 @@ class Matmul(Layer):
                 f"second needs {left.shape[-1]} rows. See transpose_a and transpose_b."
             )
         require_broadcast(left.shape[:-2], right.shape[:-2], what="leading axes")
-        y = jnp.matmul(left, right, precision=self.precision)
+        if self.precision is None and left.dtype == right.dtype:
+            y = matmul(left, right)
+        else:
+            y = jnp.matmul(left, right, precision=self.precision)
         return y[0] if a.ndim == 1 and y.ndim == 2 and not self.transpose_a else y

@@ -8,6 +8,7 @@ from jaxtyping import Array, Float
 
 from ccvjax import context
 from ccvjax.layers.base import Layer, fan_in_uniform
+from ccvjax.ops.matmul import matmul
 
 __all__ = ["Dense"]
 
@@ -24,9 +25,7 @@ def project(x: Array, kernel: Array, bias: Array | None) -> Array:
     """`x @ kernel + bias` in the type of `x`, noted so that its consumer can fuse with it."""
     # With several batch axes, XLA would copy the gradient into another layout for the kernel's.
     keeps_axes = x.ndim <= 2 or jax.typeof(x).sharding.mesh.explicit_axes
-    y = (x if keeps_axes else jax.lax.collapse(x, 0, -1)) @ kernel.astype(x.dtype)
-    if bias is not None:
-        y += bias.astype(x.dtype)
+    y = matmul(x if keeps_axes else jax.lax.collapse(x, 0, -1), kernel, bias)
     y = y.reshape(*x.shape[:-1], kernel.shape[1])
     return context.note_origin(y, Projection(x, kernel, bias))
 

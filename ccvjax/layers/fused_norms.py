@@ -2,14 +2,14 @@
 
 from typing import ClassVar
 
-import jax
 from jaxtyping import Array, Float
 
 from ccvjax.layers.norms import AxisNorm
 from ccvjax.layers.operands import require_broadcast_to, require_equal_shapes
 from ccvjax.layers.rotary import complex_product
-from ccvjax.ops.arrays import widen
+from ccvjax.ops.arrays import narrow, widen
 from ccvjax.ops.normalize.entry import rms_norm, sorted_axes
+from ccvjax.ops.pointwise import swish
 
 __all__ = ["RMSNormCmul", "RMSNormGated"]
 
@@ -25,7 +25,7 @@ class RMSNormGated(AxisNorm):
     ) -> Float[Array, "*shape"]:
         require_equal_shapes(x, gate)
         y = rms_norm(self.cast(x), self.affine("scale", x), axis=self.axis, epsilon=self.epsilon)
-        return (y * jax.nn.silu(widen(gate))).astype(y.dtype)
+        return narrow(y * swish(widen(gate), 1.0), y.dtype)
 
 
 class RMSNormCmul(AxisNorm):
@@ -43,4 +43,4 @@ class RMSNormCmul(AxisNorm):
             raise ValueError(f"axis needs to be the last one, {x.ndim - 1}, got {self.axis}.")
         require_broadcast_to(x, rotation, "rotation")
         y = rms_norm(self.cast(x), self.affine("scale", x), axis=self.axis, epsilon=self.epsilon)
-        return complex_product(y, rotation).astype(y.dtype)
+        return narrow(complex_product(y, rotation), y.dtype)

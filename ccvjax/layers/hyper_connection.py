@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from ccvjax.layers.base import Layer
 from ccvjax.layers.operands import operands
-from ccvjax.ops.arrays import describe, widen
+from ccvjax.ops.arrays import describe, narrow, widen
 
 __all__ = ["HyperConnection"]
 
@@ -87,9 +87,9 @@ class HyperConnection(Layer):
         _require_shape("residual", residual, *batch, n, *block.shape[-1:])
         _require_shape("post", post, *batch, n)
         _require_shape("combination", combination, *batch, n * n)
-        # n is too small for a matrix product to pay, and a sum of products fuses.
-        mixed = (widen(combination).reshape(*batch, n, n, 1) * residual[..., None, :]).sum(-3)
-        return (widen(post)[..., None] * block[..., None, :] + mixed).astype(residual.dtype)
+        square = widen(combination).reshape(*batch, n, n)
+        mixed = jnp.matmul(square.mT, widen(residual), precision=lax.Precision.HIGHEST)
+        return narrow(widen(post)[..., None] * block[..., None, :] + mixed, residual.dtype)
 
 
 def _sinkhorn(

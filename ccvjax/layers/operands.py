@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from ccvjax.ops.arrays import as_array, describe
+from ccvjax.ops.arrays import as_array, describe, narrow
 from ccvjax.ops.normalize.entry import sorted_axes
 
 
@@ -60,4 +60,4 @@ def rounded_once(function: Callable[..., Array], *arrays: Array) -> Array:
     is_float = jnp.issubdtype(dtype, jnp.floating)
     wide = dtype if dtype.itemsize >= 4 else jnp.float32 if is_float else jnp.int32
     y = function(*(jnp.asarray(x, wide) for x in arrays))
-    return y.astype(dtype) if is_float else y
+    return narrow(y, dtype) if is_float else y

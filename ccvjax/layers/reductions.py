@@ -11,6 +11,7 @@ from jaxtyping import Array, Int
 from ccvjax.layers.base import Layer
 from ccvjax.layers.operands import rounded_once
 from ccvjax.ops.arrays import as_float, extreme
+from ccvjax.ops.extremes import place_of
 from ccvjax.ops.normalize.entry import Axes, sorted_axes
 
 __all__ = ["Argmax", "Argmin", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceNorm2", "ReduceSum"]
@@ -75,20 +76,21 @@ class IndexReduction(Reduction):
     axis: int = -1
 
     @nn.nowrap
-    def locate(self, find: Callable[..., Array], x: Array) -> Int[Array, "..."]:
-        options = {**self.over(x), "axis": self.axis}
-        return find(x, **options).astype(jnp.int32)
+    def locate(self, reduce: Callable[..., Array], x: Array) -> Int[Array, "..."]:
+        (axis,) = self.over(x)["axis"]
+        places = place_of(reduce, x, axis)
+        return places if self.keepdims else places.squeeze(axis)
 
 
 class Argmax(IndexReduction):
     """The int32 index of the maximum along `axis`. The first wins a tie, and NaN beats all."""
 
     def forward(self, x: Array) -> Int[Array, "..."]:
-        return self.locate(jnp.argmax, x)
+        return self.locate(jnp.max, x)
 
 
 class Argmin(IndexReduction):
     """The int32 index of the minimum along `axis`. The first wins a tie, and NaN beats all."""
 
     def forward(self, x: Array) -> Int[Array, "..."]:
-        return self.locate(jnp.argmin, x)
+        return self.locate(jnp.min, x)

@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 
 from ccvjax.layers.base import Layer
 from ccvjax.layers.operands import require_broadcast, require_even_width
-from ccvjax.ops.arrays import widen
+from ccvjax.ops.arrays import narrow, widen
 
 __all__ = ["Cmul", "RotateHalf"]
 
@@ -20,8 +20,10 @@ def complex_product(
     if b.shape[-1:] != a.shape[-1:]:
         raise ValueError(f"The second input needs a last axis of size {a.shape[-1]}, as the first.")
     require_broadcast(a.shape, b.shape)
+    # The gradient then takes one sum of whole rows. Summing each part is ten times slower.
+    a, b = jnp.broadcast_arrays(widen(a), widen(b))
     (a_re, a_im), (b_re, b_im) = (
-        jnp.unstack(widen(x).reshape(*x.shape[:-1], x.shape[-1] // 2, 2), axis=-1) for x in (a, b)
+        jnp.unstack(x.reshape(*x.shape[:-1], x.shape[-1] // 2, 2), axis=-1) for x in (a, b)
     )
     if conjugate:
         b_im = -b_im
@@ -45,7 +47,7 @@ class Cmul(Layer):
         self, a: Float[Array, "*#batch width"], b: Float[Array, "*#batch width"]
     ) -> Float[Array, "*batch width"]:
         a = self.cast(a)
-        return complex_product(a, b, self.conjugate).astype(a.dtype)
+        return narrow(complex_product(a, b, self.conjugate), a.dtype)
 
 
 class RotateHalf(Layer):

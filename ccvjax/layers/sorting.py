@@ -5,6 +5,7 @@ from jaxtyping import Array, Int, Shaped
 
 from ccvjax.layers.base import Layer
 from ccvjax.layers.operands import axis_of
+from ccvjax.ops.sorting import stable_order, take
 
 __all__ = ["Sort", "UniqueConsecutive"]
 
@@ -21,8 +22,8 @@ class Sort(Layer):
 
     def forward(self, x: Array) -> tuple[Array, Int[Array, "..."]]:
         axis = axis_of(x, self.axis)
-        indices = jnp.argsort(x, axis, descending=bool(self.descending)).astype(jnp.int32)
-        return jnp.take_along_axis(x, indices, axis), indices
+        indices = stable_order(x, axis, bool(self.descending))
+        return take(x, indices, axis), indices
 
 
 class UniqueConsecutive(Layer):
@@ -47,7 +48,11 @@ class UniqueConsecutive(Layer):
                 raise TypeError("The input needs a type that holds -1, such as int32.")
             x = x.astype(jnp.int32)
         slots = min(self.bincount or x.size, x.size)
-        is_first = (x != jnp.roll(x, 1)).at[:1].set(True)
-        starts = jnp.flatnonzero(is_first, size=slots + 1, fill_value=x.size)
+        places = jnp.arange(x.size, dtype=jnp.int32)
+        runs = jnp.cumsum(x != jnp.concatenate([x[:1], x[:-1]]), dtype=jnp.int32)
+        # A NaN at the start differs from itself, and is still run 0.
+        runs -= runs[:1]
+        starts = jnp.full(slots + 1, x.size, jnp.int32)
+        starts = starts.at[runs].min(places, mode="drop", wrap_negative_indices=False)
         values = x.at[starts[:-1]].get(mode="fill", fill_value=-1) if slots else x
         return values, jnp.diff(starts).astype(jnp.int32)

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
+from ccvjax import context
+
 
 def describe(tree: Any) -> str:
     """Types and shapes for a message, such as `float32[8, 3], int32[8]`."""
@@ -55,12 +57,31 @@ def widen(x: Array) -> Array:
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
+def narrow(x: Array, dtype: Any) -> Array:
+    """`x.astype(dtype)`, which undoes `widen`."""
+    is_slow = x.dtype == jnp.float32 and dtype == jnp.bfloat16 and context.platform() == "cpu"
+    return _to_bfloat16(x) if is_slow else x.astype(dtype)
+
+
+@jax.custom_jvp
+def _to_bfloat16(x: Array) -> Array:
+    # XLA's own conversion halves the speed of the loop that it is in.
+    bits = x.view(jnp.uint32)
+    rounded = jnp.where(jnp.isnan(x), bits | 0x400000, bits + 0x7FFF + (bits >> 16 & 1))
+    return (rounded >> 16).astype(jnp.uint16).view(jnp.bfloat16)
+
+
+_to_bfloat16.defjvps(lambda tangent, *_: tangent.astype(jnp.bfloat16))
+
+
 def extreme(reduce: Callable[..., Array], x: Array, axis: Any, keepdims: bool = False) -> Array:
     """`jnp.max` or `jnp.min` that keeps NaN, which jax 0.10 passes over in a large CPU array."""
     result = reduce(x, axis, keepdims=keepdims)
-    if not is_float(x):
+    if not is_float(x) or context.platform() != "cpu" or jax.__version_info__ >= (0, 12):
         return result
-    return result + jnp.where(jnp.isnan(x).any(axis, keepdims=keepdims), jnp.nan, 0).astype(x.dtype)
+    # Only a NaN makes this sum NaN, and it takes one pass where `isnan` and `any` take three.
+    total = abs(jax.lax.stop_gradient(x)).sum(axis, keepdims=keepdims)
+    return result + jnp.where(jnp.isnan(total), total, 0)
 
 
 def checked_indices(

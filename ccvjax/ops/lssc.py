@@ -1,5 +1,6 @@
 """LSSC, ccv's lossy codec for activations: four 16-bit words for each block of 4×4 pixels."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, UInt16
 
-from ccvjax.ops.arrays import as_array, as_float, describe, extreme
+from ccvjax.ops.arrays import as_array, as_float, describe
 
 __all__ = ["lssc_compress", "lssc_decompress"]
 
@@ -30,19 +31,20 @@ def lssc_compress(
     x = as_float(x).astype(_checked_dtype(dtype))
     words_shape = _words_shape(x.shape, format)
     blocks = _blocks(x if format == "NHWC" else x[..., None]).astype(jnp.float32)
-    low = blocks.min((-4, -2), keepdims=True)
-    high = extreme(jnp.max, blocks, (-4, -2), keepdims=True)
+    # Cell by cell, since XLA's reductions over such short axes are slow.
+    cells = [blocks[..., row, :, column, :] for row in range(4) for column in range(4)]
+    low, high = (functools.reduce(pick, cells) for pick in (jnp.minimum, jnp.maximum))
     # A pixel halfway between two levels is common, and ccv's rounding decides its code. XLA would
     # multiply by the reciprocal of a divisor that it can see, which rounds differently.
     six = lax.optimization_barrier(jnp.full_like(low, 6))
-    steps = (blocks - (low * 7 / six - high / six)) * (3 / jnp.maximum(high - low, 1e-6))
-    codes = jnp.clip(steps.astype(jnp.int32), 0, 3).astype(jnp.uint16)
-    packed = [
-        (half << _SHIFTS).sum((-4, -2), jnp.uint16, keepdims=True)
-        for half in jnp.split(codes, 2, axis=-4)
+    start, scale = low * 7 / six - high / six, 3 / jnp.maximum(high - low, 1e-6)
+    codes = [
+        jnp.clip(((cell - start) * scale).astype(jnp.int32), 0, 3) << 2 * (index % 8)
+        for index, cell in enumerate(cells)
     ]
+    packed = [sum(half[1:], half[0]).astype(jnp.uint16) for half in (codes[:8], codes[8:])]
     bounds = [lax.bitcast_convert_type(bound.astype(dtype), jnp.uint16) for bound in (low, high)]
-    return jnp.concatenate(bounds + packed, axis=-2).reshape(words_shape)
+    return jnp.stack(bounds + packed, axis=-2).reshape(words_shape)
 
 
 def lssc_decompress(

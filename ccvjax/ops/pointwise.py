@@ -2,28 +2,50 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from ccvjax.ops.arrays import widen
+from ccvjax import context
+from ccvjax.ops.arrays import narrow, widen
+
+_LARGE_LOOP = 2**17
 
 # Recomputing costs less than writing each intermediate array out and reading it back.
 _recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
+
+
+def widely(function: Callable[..., Array], *arrays: Array) -> Array:
+    """`function(*arrays)`, worked in at least float32 and rounded once."""
+    dtype = jnp.result_type(*arrays)
+    if dtype.itemsize >= 4:
+        return function(*arrays)
+    return narrow(_recomputed(lambda *xs: function(*map(widen, xs)))(*arrays), dtype)
+
+
+def vectorised(y: Array) -> Array:
+    """`y`, the result of elementwise steps that involve no constant.
+
+    XLA's CPU back end gives a loop without any broadcast to an emitter of under half the speed.
+    """
+    is_large = isinstance(y.size, int) and y.size >= _LARGE_LOOP
+    if context.platform() != "cpu" or y.dtype != jnp.float32 or not is_large:
+        return y
+    return y * lax.optimization_barrier(jnp.ones((), y.dtype))
 
 
 def gelu(x: Array, tanh: bool) -> Array:
     def exact(x: Array) -> Array:
         return 0.5 * x * (1 + lax.erf(x * math.sqrt(0.5)))
 
-    function = jax.nn.gelu if tanh else exact
-    return _recomputed(lambda x: function(widen(x)).astype(x.dtype))(x)
+    return widely(_recomputed(jax.nn.gelu if tanh else exact), x)
 
 
 def swish(x: Array, beta: float) -> Array:
-    return _recomputed(lambda x: (widen(x) * jax.nn.sigmoid(beta * widen(x))).astype(x.dtype))(x)
+    return widely(_recomputed(lambda x: x * jax.nn.sigmoid(beta * x)), x)
 
 
 def dropout(x: Array, key: Array, rate: float, mask_shape: tuple[int, ...]) -> Array:
@@ -39,7 +61,7 @@ def dropout(x: Array, key: Array, rate: float, mask_shape: tuple[int, ...]) -> A
         noise = _scramble(_scramble(position + secrets[0]) ^ secrets[1])
         keep = noise >= jnp.uint32(min(round(rate * 2**32), 2**32 - 1))
         # A product, unlike a selection, lets no NaN vanish.
-        return (widen(x) * jnp.where(keep, 1 / (1 - rate) if rate < 1 else 0.0, 0)).astype(x.dtype)
+        return narrow(widen(x) * jnp.where(keep, 1 / (1 - rate) if rate < 1 else 0.0, 0), x.dtype)
 
     return drop(x, jax.random.bits(key, (2,), jnp.uint32))
 

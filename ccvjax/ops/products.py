@@ -8,14 +8,36 @@ from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array, Float
 
+from ccvjax import context
+
 # The elements of a product's result up to which memory, not arithmetic, limits it.
 NARROW_PRODUCT = 2048
 # XLA's CPU back end hands a sum of at least this many elements to its kernel library.
 LIBRARY_SUM = 4096
 
 
+def is_widened(a: Array) -> bool:
+    """Whether XLA would take a product of `a` in float32, unless it has one exact form.
+
+    Before jax 0.12 the CPU's bfloat16 instructions serve only a product with a float32 result,
+    more than one row, and neither side transposed.
+    """
+    is_old = jax.__version_info__ < (0, 12)
+    return a.dtype == jnp.bfloat16 and is_old and context.platform() == "cpu"
+
+
+def transposed(x: Array) -> Array:
+    """`x.mT` as the operand of a product. Where it would be widened, it is copied in that order."""
+    if not is_widened(x):
+        return x.mT
+    # With its own shape, the array would still be free to take any layout.
+    return lax.optimization_barrier(x.mT.ravel()).reshape(x.mT.shape)
+
+
 def wide_matmul(a: Array, b: Array) -> Array:
     """`a @ b` with both operands in the type of `a`, given in at least float32."""
+    if is_widened(a) and a.shape[:-1] == (1,) and b.ndim == 2:
+        return wide_matmul(jnp.concatenate([a, a]), b)[:1]
     wide = jnp.promote_types(a.dtype, jnp.float32)
     return jnp.matmul(a, b.astype(a.dtype), preferred_element_type=wide)
 
@@ -25,6 +47,8 @@ def summed_outer_products(a: Float[Array, "*rows m"], b: Array) -> Float[Array, 
     left = a.reshape(-1, a.shape[-1])
     rows, m = left.shape
     n = b.size // rows if rows else b.shape[-1]
+    if is_widened(a) and 16 * n <= m:
+        return wide_matmul(transposed(b.reshape(rows, n).astype(a.dtype)), left).T
     if m * n <= NARROW_PRODUCT:
         return unfused(lambda a, b: wide_matmul(a.T, b.reshape(rows, n)))(left, b)
     # XLA's CPU back end would fold the transpose into a product of half the speed, in float32.

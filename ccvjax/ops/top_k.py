@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from ccvjax.ops.arrays import as_array, describe, is_float, widen
+from ccvjax.ops.arrays import as_array, describe, is_float
 from ccvjax.ops.dispatch import Lowering, dispatch, unless_cpu
 from ccvjax.ops.sharding import varying_like
+from ccvjax.ops.sorting import as_ordered_integers, canonical, flip_negatives, take
 
 __all__ = ["partition"]
 
@@ -51,7 +52,7 @@ def partition(
     ]
     args = (lax.stop_gradient(rows),)
     indices = dispatch("partition", lowerings, args, backend=backend, batched=(x.ndim > 1,))
-    return jnp.moveaxis(_take(rows, indices), -1, axis), jnp.moveaxis(indices, -1, axis)
+    return jnp.moveaxis(take(rows, indices), -1, axis), jnp.moveaxis(indices, -1, axis)
 
 
 def _fastest(rows: int, n: int, count: int) -> Callable[[Rows, int, bool], Indices]:
@@ -75,14 +76,14 @@ def _by_groups(x: Rows, count: int, descending: bool) -> Indices:
     groups = n // size
     # In integers, because XLA's maximum along an axis of floats can lose a NaN.
     ranks = _ranks(x[:, : groups * size].reshape(rows, groups, size), descending)
-    maxima = _flip_negatives(ranks.max(-1)).view(jnp.float32)
+    maxima = flip_negatives(ranks.max(-1)).view(jnp.float32)
     # Back in their order, so that ties still go to the lower index.
     best = jnp.sort(_fastest(rows, groups, count)(maxima, count, True))
     members = best[..., None] * size + jnp.arange(size, dtype=jnp.int32)
     rest = jnp.broadcast_to(jnp.arange(groups * size, n, dtype=jnp.int32), (rows, n % size))
     candidates = jnp.concatenate([members.reshape(rows, count * size), rest], axis=1)
     method = _fastest(rows, candidates.shape[1], count)
-    return _take(candidates, method(_take(x, candidates), count, descending))
+    return take(candidates, method(take(x, candidates), count, descending))
 
 
 def _by_insertion(x: Rows, count: int, descending: bool) -> Indices:
@@ -105,22 +106,9 @@ def _keys(x: Array, descending: bool) -> Array:
     """Values that are larger for the elements that come first."""
     if not is_float(x):
         return x if descending else ~x
-    keys = widen(x if descending else -x)
-    # XLA orders by bits: it would put −NaN last, and tell −0 from 0.
-    return jnp.where(jnp.isnan(keys), jnp.nan, jnp.where(keys == 0, 0, keys))
+    return canonical(x if descending else -x)
 
 
 def _ranks(x: Array, descending: bool) -> Array:
     """The keys of floats as integers of the same order."""
-    return _flip_negatives(_keys(x, descending).view(jnp.int32))
-
-
-def _flip_negatives(bits: Array) -> Array:
-    """Turns the bits of floats into integers of the same order, and back."""
-    return bits ^ (bits >> 31 & 0x7FFFFFFF)
-
-
-def _take(x: Array, indices: Array) -> Array:
-    return jnp.take_along_axis(
-        x, indices, -1, mode="promise_in_bounds", wrap_negative_indices=False
-    )
+    return as_ordered_integers(x if descending else -x)

@@ -14,8 +14,11 @@ from ccvjax.layers.activations import SigmoidOf, SoftmaxOf
 from ccvjax.layers.dense import Projection
 from ccvjax.layers.reporting import Summable, Weighted
 from ccvjax.ops.arrays import as_array, as_float, describe, widen
+from ccvjax.ops.elementary import softplus
 from ccvjax.ops.head.entry import Head, has_many_logits
 from ccvjax.ops.labels import class_ids, is_dense, marked
+from ccvjax.ops.pointwise import vectorised
+from ccvjax.ops.sorting import take
 
 __all__ = [
     "binary_cross_entropy",
@@ -69,20 +72,40 @@ def _cross_entropy(
         counted = valid = jnp.ones(scores.shape[:-1], bool)
     else:
         ids, valid, counted = class_ids(labels, classes, ignore_index)
-        scores = jnp.where(counted[..., None], scores, 1)
+        # On several GPUs, XLA would gather all labels for a sum over one-hot rows.
+        picked = take(scores, ids[..., None])[..., 0]
+        if are_logits:
+            peak, log_total = _normaliser(scores, counted)
+            values = _product(jnp.float32(1 - smoothing), peak - picked) + log_total
+            if smoothing:
+                values += smoothing * (peak - scores.mean(-1))
+            return _weighted(values, valid, counted)
         if not smoothing:
-            # On several GPUs, XLA would gather all labels for a sum over one-hot rows.
-            logs = jax.nn.log_softmax(scores) if are_logits else scores
-            picked = jnp.take_along_axis(logs, ids[..., None], -1, mode="promise_in_bounds")[..., 0]
-            return _weighted(-picked if are_logits else -jnp.log(picked), valid, counted)
+            return _weighted(-jnp.log(jnp.where(counted, picked, 1)), valid, counted)
+        scores = jnp.where(counted[..., None], scores, 1)
         targets = jax.nn.one_hot(ids, classes, dtype=scores.dtype)
     if smoothing:
         targets = (1 - smoothing) * targets + smoothing / classes * targets.sum(-1, keepdims=True)
-    if are_logits:
-        values = -_product(targets, jax.nn.log_softmax(scores)).sum(-1)
-    else:
-        values = -_times_log(targets, scores).sum(-1)
+    if not are_logits:
+        return _weighted(-_times_log(targets, scores).sum(-1), valid, counted)
+    peak, log_total = _normaliser(scores, counted)
+    values = _product(targets, peak[..., None] - scores + log_total[..., None]).sum(-1)
     return _weighted(values, valid, counted)
+
+
+@jax.custom_jvp
+def _normaliser(logits: Array, counted: Array) -> tuple[Array, Array]:
+    """Two terms that add up to `ln Σ exp(logits)`: the maximum, held constant, and the rest."""
+    peak = logits.max(-1)
+    return peak, jnp.log(jnp.exp(logits - peak[..., None]).sum(-1))
+
+
+@_normaliser.defjvp
+def _normaliser_tangent(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    (logits, counted), (peak, log_total) = primals, _normaliser(*primals)
+    # A row that is not counted may hold NaN, which must not reach the gradient.
+    shifted = jnp.where(counted[..., None], logits - peak[..., None] - log_total[..., None], 0)
+    return (peak, log_total), (jnp.zeros_like(peak), (tangents[0] * jnp.exp(shifted)).sum(-1))
 
 
 def _weighted(values: Array, valid: Array, counted: Array) -> Weighted:
@@ -105,7 +128,7 @@ def _fused_with(
 def sigmoid_binary_cross_entropy(logits: Array, targets: Any, pos_weight: float = 1.0) -> Array:
     """`−pos_weight · t · ln σ(z) − (1 − t) · ln σ(−z)` for each element."""
     z, t = _pair("sigmoid_binary_cross_entropy", logits, targets)
-    return _product(pos_weight * t, jax.nn.softplus(-z)) + _product(1 - t, jax.nn.softplus(z))
+    return _product(pos_weight * t, softplus(-z)) + _product(1 - t, softplus(z))
 
 
 def binary_cross_entropy(probabilities: Array, targets: Any, pos_weight: float = 1.0) -> Array:
@@ -122,7 +145,7 @@ def mse(predictions: Array, targets: Any, reduce: str | None = None) -> Array:
     if reduce not in (None, "mean", "sum"):
         raise ValueError(f'reduce must be None, "mean" or "sum", got {reduce!r}.')
     squares = jnp.square(jnp.subtract(*_pair("mse", predictions, targets)))
-    return squares if reduce is None else getattr(squares, reduce)(-1)
+    return vectorised(squares) if reduce is None else getattr(squares, reduce)(-1)
 
 
 def smooth_l1(predictions: Array, targets: Any, beta: float = 1.0, per_row: bool = False) -> Array:

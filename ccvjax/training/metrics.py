@@ -10,8 +10,10 @@ from ccvjax import context
 from ccvjax.layers.dense import Projection
 from ccvjax.layers.reporting import Weighted
 from ccvjax.ops.arrays import as_array, as_float
+from ccvjax.ops.extremes import place_of
 from ccvjax.ops.head.entry import best_classes, has_many_logits
 from ccvjax.ops.labels import class_ids, is_dense, marked
+from ccvjax.ops.sorting import take
 
 __all__ = ["accuracy"]
 
@@ -34,6 +36,7 @@ def accuracy(
     if head and head.x.ndim > 1 and has_many_logits(head.x, head.kernel):
         best = best_classes(*lax.stop_gradient(head))
     else:
-        best = jnp.where(jnp.isnan(scores).any(-1), -1, scores.argmax(-1))
+        best = place_of(jnp.max, scores, -1)
+        best = jnp.where(jnp.isnan(take(scores, best)), -1, best)[..., 0]
     hits = marked((best == ids).astype(jnp.float32), valid & (best >= 0), counted)
     return Weighted(hits, counted.astype(jnp.float32))

@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 
@@ -32,3 +33,19 @@ def test_unique_consecutive_gives_runs_and_pads_them(x, values, counts):
     result = run(L.UniqueConsecutive(), np.asarray(x))
 
     assert [part.tolist() for part in result] == [values, counts]
+
+
+@pytest.mark.parametrize(
+    ("shape", "descending"), [((41, 27), False), ((9, 128), True), ((2, 1500), True)]
+)
+def test_large_sorts_are_stable_and_put_nan_last(shape, descending):
+    random = np.random.default_rng(0)
+    values = np.float32([np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, 1, 1 + 1e-7, -2.5])
+    x = random.choice(np.append(values, np.float32(random.standard_normal(20))), shape)
+    keys = np.where(np.isnan(x), 1e99, np.float64(x).clip(-1e90, 1e90))
+    order = np.argsort(-keys if descending else keys, kind="stable")
+
+    result, indices = jax.jit(L.Sort(descending=descending).apply)({}, x)
+
+    np.testing.assert_array_equal(indices, order)
+    np.testing.assert_array_equal(result, np.take_along_axis(x, order, -1))

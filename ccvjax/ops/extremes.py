@@ -1,0 +1,33 @@
+"""Where the largest or smallest element along an axis is."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Int
+
+from ccvjax import context
+from ccvjax.ops.arrays import is_float, widen
+from ccvjax.ops.products import LIBRARY_SUM
+
+# Float32 counts exactly up to here.
+_MOST_PLACES = 2**24
+
+
+def place_of(reduce: Callable[..., Array], x: Array, axis: int) -> Int[Array, "..."]:
+    """The first index of the `jnp.max` or `jnp.min` along `axis`, which stays. NaN beats all."""
+    is_large = isinstance(x.size, int) and x.size >= LIBRARY_SUM
+    if not (
+        context.platform() == "cpu"
+        and is_float(x)
+        and is_large
+        and 8 <= x.shape[axis] <= _MOST_PLACES
+    ):
+        find = jnp.argmax if reduce is jnp.max else jnp.argmin
+        return find(x, axis, keepdims=True).astype(jnp.int32)
+    # XLA vectorises a plain reduction of floats, and not one that carries an index along.
+    x = widen(lax.stop_gradient(x))
+    best = reduce(x, axis, keepdims=True)
+    places = lax.broadcasted_iota(jnp.float32, x.shape, axis % x.ndim)
+    marks = jnp.where(jnp.isnan(x), places - _MOST_PLACES, jnp.where(x == best, places, jnp.inf))
+    return marks.min(axis, keepdims=True).astype(jnp.int32) % _MOST_PLACES

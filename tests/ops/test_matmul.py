@@ -1,0 +1,29 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import ccvjax as cx
+from ccvjax.ops.matmul import matmul
+from tests.support.checks import assert_close, normal, value_and_gradients
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "stored"),
+    [((70, 5), (5, 3), np.float32), ((1, 5), (5, 3), jnp.bfloat16), ((2, 4, 5), (2, 5, 3), jnp.bfloat16)],
+)
+def test_bfloat16_products_and_their_gradients(left, right, stored):
+    a, b = normal(0, *left, dtype=jnp.bfloat16), normal(1, *right, dtype=jnp.bfloat16).astype(stored)
+    y, gradients = value_and_gradients(matmul, a, b, normal(2, 3))
+
+    a64, b64, g = np.float64(a), np.float64(b), np.float64(normal(7, *y.shape, dtype=jnp.bfloat16))
+    assert [x.dtype for x in (y, *gradients)] == [jnp.bfloat16, jnp.bfloat16, stored, np.float32]
+    expected = a64 @ b64 + normal(2, 3), g @ b64.mT, a64.mT @ g, g.reshape(-1, 3).sum(0)
+    assert_close((y, *gradients), expected, 3e-2)
+
+
+def test_the_reference_has_forward_mode():
+    x = jnp.full((2, 2), 3, jnp.bfloat16)
+    with cx.backend("reference"):
+        slope = jax.jit(lambda x: jax.jvp(matmul, (x, x), (x, x))[1])(x)
+    assert slope.tolist() == [[36, 36], [36, 36]]
