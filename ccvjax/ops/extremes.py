@@ -14,6 +14,11 @@ from ccvjax.ops.products import LIBRARY_SUM
 _MOST_PLACES = 2**24
 
 
+def apart(extreme: Array) -> Array:
+    """`extreme`, after a step that keeps XLA's CPU library from writing out its broadcast."""
+    return jnp.where(jnp.isnan(extreme), jnp.nan, extreme)
+
+
 def place_of(reduce: Callable[..., Array], x: Array, axis: int) -> Int[Array, "..."]:
     """The first index of the `jnp.max` or `jnp.min` along `axis`, which stays. NaN beats all."""
     is_large = isinstance(x.size, int) and x.size >= LIBRARY_SUM
@@ -27,7 +32,7 @@ def place_of(reduce: Callable[..., Array], x: Array, axis: int) -> Int[Array, ".
         return find(x, axis, keepdims=True).astype(jnp.int32)
     # XLA vectorises a plain reduction of floats, and not one that carries an index along.
     x = widen(lax.stop_gradient(x))
-    best = reduce(x, axis, keepdims=True)
+    best = apart(reduce(x, axis, keepdims=True))
     places = lax.broadcasted_iota(jnp.float32, x.shape, axis % x.ndim)
     marks = jnp.where(jnp.isnan(x), places - _MOST_PLACES, jnp.where(x == best, places, jnp.inf))
     return marks.min(axis, keepdims=True).astype(jnp.int32) % _MOST_PLACES

@@ -1,6 +1,7 @@
 """LSSC, ccv's lossy codec for activations: four 16-bit words for each block of 4×4 pixels."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Float, UInt16
 
 from ccvjax.ops.arrays import as_array, as_float, describe
+from ccvjax.ops.products import unfused
 
 __all__ = ["lssc_compress", "lssc_decompress"]
 
@@ -30,7 +32,15 @@ def lssc_compress(
     """
     x = as_float(x).astype(_checked_dtype(dtype))
     words_shape = _words_shape(x.shape, format)
-    blocks = _blocks(x if format == "NHWC" else x[..., None]).astype(jnp.float32)
+    if format == "NHWC":
+        return _compress(x).reshape(words_shape)
+    # With the planes last, they fill the vectors.
+    planes = x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:]).transpose(1, 2, 0)
+    return jnp.moveaxis(unfused(_compress)(planes), -1, 0).reshape(words_shape)
+
+
+def _compress(x: Float[Array, "*batch h w c"]) -> UInt16[Array, "*batch rows columns 4 c"]:
+    blocks = _blocks(x).astype(jnp.float32)
     # Cell by cell, since XLA's reductions over such short axes are slow.
     cells = [blocks[..., row, :, column, :] for row in range(4) for column in range(4)]
     low, high = (functools.reduce(pick, cells) for pick in (jnp.minimum, jnp.maximum))
@@ -43,8 +53,8 @@ def lssc_compress(
         for index, cell in enumerate(cells)
     ]
     packed = [sum(half[1:], half[0]).astype(jnp.uint16) for half in (codes[:8], codes[8:])]
-    bounds = [lax.bitcast_convert_type(bound.astype(dtype), jnp.uint16) for bound in (low, high)]
-    return jnp.stack(bounds + packed, axis=-2).reshape(words_shape)
+    bounds = [lax.bitcast_convert_type(bound.astype(x.dtype), jnp.uint16) for bound in (low, high)]
+    return jnp.stack(bounds + packed, axis=-2)
 
 
 def lssc_decompress(

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
 from ccvjax import context
@@ -15,6 +16,7 @@ from ccvjax.layers.dense import Projection
 from ccvjax.layers.reporting import Summable, Weighted
 from ccvjax.ops.arrays import as_array, as_float, describe, widen
 from ccvjax.ops.elementary import softplus
+from ccvjax.ops.extremes import apart
 from ccvjax.ops.head.entry import Head, has_many_logits
 from ccvjax.ops.labels import class_ids, is_dense, marked
 from ccvjax.ops.pointwise import vectorised
@@ -75,7 +77,7 @@ def _cross_entropy(
         # On several GPUs, XLA would gather all labels for a sum over one-hot rows.
         picked = take(scores, ids[..., None])[..., 0]
         if are_logits:
-            peak, log_total = _normaliser(scores, counted)
+            peak, log_total = _normaliser(_shielded(scores, counted))
             values = _product(jnp.float32(1 - smoothing), peak - picked) + log_total
             if smoothing:
                 values += smoothing * (peak - scores.mean(-1))
@@ -88,24 +90,24 @@ def _cross_entropy(
         targets = (1 - smoothing) * targets + smoothing / classes * targets.sum(-1, keepdims=True)
     if not are_logits:
         return _weighted(-_times_log(targets, scores).sum(-1), valid, counted)
-    peak, log_total = _normaliser(scores, counted)
-    values = _product(targets, peak[..., None] - scores + log_total[..., None]).sum(-1)
+    peak, log_total = _normaliser(scores)
+    values = _product(targets, peak[..., None] - scores).sum(-1) + log_total * targets.sum(-1)
     return _weighted(values, valid, counted)
 
 
-@jax.custom_jvp
-def _normaliser(logits: Array, counted: Array) -> tuple[Array, Array]:
+def _normaliser(logits: Array) -> tuple[Array, Array]:
     """Two terms that add up to `ln Σ exp(logits)`: the maximum, held constant, and the rest."""
-    peak = logits.max(-1)
+    peak = apart(lax.stop_gradient(logits).max(-1))
     return peak, jnp.log(jnp.exp(logits - peak[..., None]).sum(-1))
 
 
-@_normaliser.defjvp
-def _normaliser_tangent(primals: Any, tangents: Any) -> tuple[Any, Any]:
-    (logits, counted), (peak, log_total) = primals, _normaliser(*primals)
-    # A row that is not counted may hold NaN, which must not reach the gradient.
-    shifted = jnp.where(counted[..., None], logits - peak[..., None] - log_total[..., None], 0)
-    return (peak, log_total), (jnp.zeros_like(peak), (tangents[0] * jnp.exp(shifted)).sum(-1))
+@jax.custom_jvp
+def _shielded(scores: Array, counted: Array) -> Array:
+    """`scores`, with no gradient for the rows that are not counted, which may hold NaN."""
+    return scores
+
+
+_shielded.defjvps(lambda tangent, _, __, counted: jnp.where(counted[..., None], tangent, 0), None)
 
 
 def _weighted(values: Array, valid: Array, counted: Array) -> Weighted:

@@ -10,10 +10,17 @@ from tests.support.checks import assert_close, normal, value_and_gradients
 
 @pytest.mark.parametrize(
     ("left", "right", "stored"),
-    [((70, 5), (5, 3), np.float32), ((1, 5), (5, 3), jnp.bfloat16), ((2, 4, 5), (2, 5, 3), jnp.bfloat16)],
+    [
+        ((70, 5), (5, 3), np.float32),
+        ((1, 5), (5, 3), jnp.bfloat16),
+        ((2, 4, 5), (2, 5, 3), jnp.bfloat16),
+    ],
 )
 def test_bfloat16_products_and_their_gradients(left, right, stored):
-    a, b = normal(0, *left, dtype=jnp.bfloat16), normal(1, *right, dtype=jnp.bfloat16).astype(stored)
+    a, b = (
+        normal(0, *left, dtype=jnp.bfloat16),
+        normal(1, *right, dtype=jnp.bfloat16).astype(stored),
+    )
     y, gradients = value_and_gradients(matmul, a, b, normal(2, 3))
 
     a64, b64, g = np.float64(a), np.float64(b), np.float64(normal(7, *y.shape, dtype=jnp.bfloat16))
