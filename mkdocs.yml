@@ -47,6 +47,9 @@ markdown_extensions:
   - pymdownx.superfences
   - toc: { permalink: true, toc_depth: 3 }
 
+# Links name files, so that site/ can be read straight from the disk.
+use_directory_urls: false
+
 plugins:
   - search
   - mkdocstrings:
