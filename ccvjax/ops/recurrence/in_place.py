@@ -15,7 +15,7 @@ from jax import lax
 from jaxtyping import Array
 
 from ccvjax.ops.derivatives import Args, with_gradient
-from ccvjax.ops.products import summed_outer_products, wide_matmul
+from ccvjax.ops.products import summed_outer_products, transposed, wide_matmul
 from ccvjax.ops.recurrence.reference import by_step
 from ccvjax.ops.sharding import varying_like
 
@@ -31,10 +31,11 @@ def in_place(reverse: bool) -> Callable[..., Any]:
         functools.partial(by_step, reverse=reverse),
         functools.partial(_forward, reverse=reverse),
         functools.partial(_backward, reverse=reverse),
+        lambda *args: _forward(*args, reverse=reverse, keeps_gates=False)[0],
     )
 
 
-def _forward(*args: Any, reverse: bool) -> tuple[Any, Any]:
+def _forward(*args: Any, reverse: bool, keeps_gates: bool = True) -> tuple[Any, Any]:
     x, real, h, c, input_kernel, hidden_kernel, bias, projection = args
     steps, hidden = x.shape[1], c.shape[1]
     hidden_kernel = hidden_kernel.astype(x.dtype)
@@ -49,9 +50,11 @@ def _forward(*args: Any, reverse: bool) -> tuple[Any, Any]:
         active = jnp.tanh(
             (_read(gates, t) + wide_matmul(h.astype(x.dtype), hidden_kernel) + bias) * half
         )
-        gates = _write(gates, _where_real(real, t, active * half + (1 - half), idle), t)
-        i, f, g, o = jnp.split(_read(gates, t), 4, axis=1)
-        cells = _write(cells, c, t)
+        active = _where_real(real, t, active * half + (1 - half), idle)
+        if keeps_gates:
+            gates, cells = _write(gates, active, t), _write(cells, c, t)
+            active = _read(gates, t)
+        i, f, g, o = jnp.split(active, 4, axis=1)
         c = f * c + i * g
         output = o * jnp.tanh(c)
         h = _where_real(
@@ -72,7 +75,7 @@ def _backward(args: Args, residuals: Any, cotangent: Any, *, reverse: bool) -> A
     x, real, first_h, first_c, input_kernel, hidden_kernel, _, projection = args
     gates, cells, y = residuals
     steps, dy = x.shape[1], cotangent[0].swapaxes(0, 1).astype(first_c.dtype)
-    back = hidden_kernel.T.astype(x.dtype)
+    back = transposed(hidden_kernel.astype(x.dtype))
 
     def time(count: Array | int) -> Array:
         return jnp.clip(count if reverse else steps - 1 - count, 0, steps - 1)
@@ -110,8 +113,9 @@ def _backward(args: Args, residuals: Any, cotangent: Any, *, reverse: bool) -> A
     # Always 1, but known only after the loop. Without it XLA would transpose both inputs early,
     # and keep the copies alive throughout.
     one = (jnp.isnan(dc[0, 0]) | (dc[0, 0] <= jnp.inf)).astype(x.dtype)
+    to_x = wide_matmul(d_gates.astype(x.dtype), transposed(input_kernel.astype(x.dtype)))
     return (
-        wide_matmul(d_gates.astype(x.dtype), input_kernel.T).swapaxes(0, 1),
+        to_x.swapaxes(0, 1),
         None,
         dh,
         dc,
