@@ -17,14 +17,27 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from ccvjax.pallas.launch import gpu_kernel
-from ccvjax.pallas.roi_blocks import BOXES_PER_WORD, LANES, box_sets, channel_block, padded
+from ccvjax.pallas.roi_blocks import (
+    BOXES_PER_WORD,
+    LANES,
+    box_sets,
+    channel_block,
+    padded,
+    round_up,
+)
 from ccvjax.tiling import sampling
 from ccvjax.tiling.sampling import Bands, Maps, Regions, Samples
 
-# A block sums up to this many bins of one row, with a load in flight for each.
-BINS_PER_BLOCK = 8
-# A block of the backward pass keeps the gradient of this many pixels each way in registers.
+# A warpgroup sums up to this many bins of one row, with a load in flight for each.
+BINS_TOGETHER = 7
+# The rows of bins that a block takes. They share pixels, which then come from its L1 cache.
+MOST_ROWS = 4
+ROWS_PER_TURN = 1
+# A block of the backward pass keeps the gradient of this many pixels each way in registers,
 TILE = 4
+# and loads this many bins each way at once.
+PATCH = 2, 2
+PATCHED = False
 
 
 class Taps(NamedTuple):
@@ -37,7 +50,7 @@ class Taps(NamedTuple):
 
 
 class Reach(NamedTuple):
-    """How the boxes read one axis of a map."""
+    """How the boxes read one axis of the maps."""
 
     sets: Any
     bands: Bands
@@ -47,24 +60,20 @@ class Reach(NamedTuple):
 def pool(
     maps: Maps, regions: Regions, *, ratio: int | None, interpret: bool
 ) -> Float[Array, "box p q channel"]:
-    """One block for each row of bins of each box."""
+    """One warpgroup for each row of bins of each box."""
     boxes, p, q = regions.shape
     channels = maps[0].shape[-1]
     maps = tuple(padded(features, [LANES]) for features in maps)
     width = channel_block(channels)
-    parts = pl.cdiv(q, BINS_PER_BLOCK)
-    together = pl.cdiv(q, parts)
-    grid = (boxes, maps[0].shape[-1] // width, p, parts)
+    together, parts = _even_shares(q, 1 if PATCHED else BINS_TOGETHER)
+    warpgroups, bands = _even_shares(p, MOST_ROWS)
+    grid = (maps[0].shape[-1] // width, boxes, bands)
 
     def pool_bins(
         map_refs: Any, rows: Taps, columns: Taps, image: Any, level: Any, fill: Any, out: Any
     ) -> None:
-        box, block, i, part = _place_in(grid)
-        lanes = _lanes(block, width)
-        # A short last part repeats its last bin.
-        bins = [jnp.minimum(part * together + k, q - 1) for k in range(together)]
-        counts = [columns.count[box, j] for j in bins]
-        down, across = rows.count[box, i], functools.reduce(jnp.maximum, counts)
+        block, box, band = _place_in(grid, lax.axis_index("block"))
+        i, lanes = band * warpgroups + lax.axis_index("row"), _lanes(block, width)
 
         def term(axis: Taps, bin: Array, tap: Array) -> tuple[Array, Array]:
             if ratio:
@@ -72,144 +81,216 @@ def pool(
             pixel = jnp.minimum(axis.pixel[box, bin, 0] + tap, axis.pixel[box, bin, 1])
             return pixel, axis.weight[box, bin, tap]
 
-        def pool_from(features: Any) -> None:
-            n = image[box]
+        def pool_patched(features: Any, shape: tuple[int, ...]) -> None:
+            top, down = image[box] * shape[1], rows.count[box, i]
+            ys = [term(rows, i, a) for a in range(4)]
+            ys = [((top + y) * shape[2], w) for y, w in ys]
+            start = fill[box]
 
-            def add_column(column_tap: Array, sums: list[Array]) -> list[Array]:
-                terms = [term(columns, j, column_tap) for j in bins]
-
-                def add_row(row_tap: Array, sums: list[Array]) -> list[Array]:
-                    y, wy = term(rows, i, row_tap)
-                    return [
-                        total + wy * wx * features[n, y, x, lanes].astype(jnp.float32)
-                        for total, (x, wx) in zip(sums, terms, strict=True)
-                    ]
-
-                return lax.fori_loop(0, down, add_row, sums)
-
-            sums = lax.fori_loop(0, across, add_column, [_zeros(width)] * together)
-            for j, count, total in zip(bins, counts, sums, strict=True):
-                # An empty bin has no pixel of its own to repeat, and the one it read may hold NaN.
-                total = jnp.where(jnp.full(width, count) > 0, total, 0) + fill[box]
+            @pl.loop(0, q)
+            def _(j):
+                total = 0
+                for x, wx in [term(columns, j, b) for b in range(4)]:
+                    total += wx * functools.reduce(
+                        jnp.add, [w * features[y + x, lanes].astype(jnp.float32) for y, w in ys]
+                    )
+                total = (
+                    jnp.where(jnp.full(width, down * columns.count[box, j]) > 0, total, 0) + start
+                )
                 out[box, i, j, lanes] = total.astype(out.dtype)
 
-        for number, features in enumerate(map_refs):
-            pl.when(level[box] == number)(functools.partial(pool_from, features))
+        def pool_from(features: Any, shape: tuple[int, ...]) -> None:
+            top, down = image[box] * shape[1], rows.count[box, i]
+
+            @pl.loop(0, parts)
+            def _(part: Array) -> None:
+                # A short last part repeats its last bin.
+                bins = [jnp.minimum(part * together + k, q - 1) for k in range(together)]
+
+                def add_column(column_tap: Array, sums: list[Array]) -> list[Array]:
+                    xs, wxs = zip(*(term(columns, j, column_tap) for j in bins), strict=True)
+
+                    def add_rows(turn: Array, sums: list[Array]) -> list[Array]:
+                        for k in range(ROWS_PER_TURN):
+                            y, wy = term(rows, i, turn * ROWS_PER_TURN + k)
+                            line = (top + y) * shape[2]
+                            values = [features[line + x, lanes].astype(jnp.float32) for x in xs]
+                            sums = _plus(sums, [wy * wx for wx in wxs], values)
+                        return sums
+
+                    return lax.fori_loop(0, pl.cdiv(down, ROWS_PER_TURN), add_rows, sums)
+
+                across = functools.reduce(jnp.maximum, [columns.count[box, j] for j in bins])
+                sums = lax.fori_loop(0, across, add_column, [_zeros(width)] * together)
+                # An empty bin has no pixel of its own to repeat, and the one it read may hold NaN.
+                sums = [
+                    jnp.where(jnp.full(width, columns.count[box, j]) > 0, total, 0) + fill[box]
+                    for j, total in zip(bins, sums, strict=True)
+                ]
+                for j, total in zip(bins, sums, strict=True):
+                    out[box, i, j, lanes] = total.astype(out.dtype)
+
+        for number, (features, x) in enumerate(zip(map_refs, maps, strict=True)):
+            here = (level[box] == number) & (i < p)
+            pl.when(here)(
+                functools.partial(pool_patched if PATCHED else pool_from, features, x.shape)
+            )
 
     def taps(samples: Samples, axis: int) -> Taps:
-        most = 2 * ratio if ratio else max(features.shape[axis] for features in maps)
-        pixel, weight = sampling.taps(samples, jnp.arange(most), ratio)
+        count = sampling.tap_count(samples, ratio)
         if not ratio:
-            pixel, _ = sampling.taps(samples, jnp.array([0, most]), ratio)
-        return Taps(sampling.tap_count(samples, ratio), weight, pixel)
+            most = round_up(max(features.shape[axis] for features in maps), 4)
+            _, weight = sampling.taps(samples, jnp.arange(most), None)
+            return Taps(count, weight, sampling.taps(samples, jnp.array([0, most]), None)[0])
+        # Samples that lie close together share pixels, and a run then has fewer terms.
+        run, tap = sampling.tap_count(samples, None), jnp.arange(2 * ratio)
+        pixel, weight = sampling.taps(samples, tap, ratio)
+        close, (low, high) = (run < count)[..., None], sampling.bin_spans(samples)
+        pixel = jnp.where(close, jnp.minimum(low[..., None] + tap, high[..., None] - 1), pixel)
+        merged = sampling.weights(Samples(*(x[..., None] for x in samples)), pixel, ratio)
+        weight = jnp.where(close, jnp.where(tap < run[..., None], merged, 0), weight)
+        return Taps(jnp.minimum(run, count), weight, pixel)
 
     out_type = jax.ShapeDtypeStruct((boxes, p, q, maps[0].shape[-1]), maps[0].dtype)
     tables = taps(regions.rows, 1), taps(regions.columns, 2)
-    args = (maps, *tables, regions.image, regions.level, regions.fill)
-    return _launch(pool_bins, grid, out_type, interpret, args)[..., :channels]
+    pixels = [features.reshape(-1, features.shape[-1]) for features in maps]
+    kernel = _kernel(pool_bins, math.prod(grid), warpgroups, out_type, interpret)
+    return kernel(pixels, *tables, regions.image, regions.level, regions.fill)[..., :channels]
 
 
 def spread(
     maps: Maps, regions: Regions, cotangent: Array, *, ratio: int | None, interpret: bool
 ) -> Maps:
     """The gradient of each map. One block sums each tile, over its boxes in a fixed order."""
-    cotangent = padded(cotangent, [LANES])
-    return tuple(
-        _spread(features.shape, level, regions, cotangent, ratio, interpret)
-        for level, features in enumerate(maps)
-    )
+    images, channels = len(maps[0]), maps[0].shape[-1]
+    _, p, q = regions.shape
+    cotangent, width = padded(cotangent, [LANES]), channel_block(channels)
+    blocks = cotangent.shape[-1] // width
+    grids = [(images, blocks, *(pl.cdiv(n, TILE) for n in x.shape[1:3])) for x in maps]
+    # Small maps go first: each of their tiles has more boxes.
+    order = sorted(range(len(maps)), key=lambda level: math.prod(grids[level]))
 
-
-def _spread(
-    shape: tuple[int, ...],
-    level: int,
-    regions: Regions,
-    cotangent: Array,
-    ratio: int | None,
-    interpret: bool,
-) -> Array:
-    images, map_height, map_width, channels = shape
-    width = channel_block(channels)
-    grid = (
-        images,
-        cotangent.shape[-1] // width,
-        pl.cdiv(map_height, TILE),
-        pl.cdiv(map_width, TILE),
-    )
-
-    def spread_to_tile(bins: Any, rows: Reach, columns: Reach, out: Any) -> None:
-        image, block, band_y, band_x = _place_in(grid)
+    def spread_to_tile(bins: Any, rows: Reach, columns: Reach, words: Any, *outs: Any) -> None:
+        level, image, block, band_y, band_x = _place_among(grids, order)
         lanes = _lanes(block, width)
         ys, xs = ([band * TILE + k for k in range(TILE)] for band in (band_y, band_x))
 
         def add_box(box: Array, sums: Any) -> Any:
-            (i, down), (j, across) = (
-                (axis.bands.first[band, box], axis.bands.bins[band, box])
-                for axis, band in ((rows, band_y), (columns, band_x))
-            )
+            def turns(axis: Reach, band: Array, pixels: list[Array], size: int, add: Any) -> Any:
+                """Runs `add(terms, sums)` on the box's bins that read the band, `size` a turn."""
+                first = axis.bands.first[band, box]
+                last = first + axis.bands.bins[band, box] - 1
 
-            def add_row(i: Array, sums: Any) -> Any:
-                def add_bin(j: Array, line: list[Array]) -> list[Array]:
-                    value = bins[box, i, j, lanes].astype(jnp.float32)
-                    return _plus(line, [columns.weight[box, j, x] for x in xs], [value] * TILE)
+                def term(bin: Array, surely: bool) -> tuple[Array, list[Array]]:
+                    # Past the last bin, that one is repeated with weight 0.
+                    read = bin if surely else jnp.minimum(bin, last)
+                    weights = [axis.weight[box, read, pixel] for pixel in pixels]
+                    return read, weights if surely else [
+                        jnp.where(bin > last, 0, w) for w in weights
+                    ]
 
-                line = lax.fori_loop(j, j + across, add_bin, [_zeros(width)] * TILE)
-                return [
-                    _plus(totals, [rows.weight[box, i, y]] * TILE, line)
-                    for totals, y in zip(sums, ys, strict=True)
-                ]
+                def turn(state: tuple[Array, Any], *more: Any) -> tuple[Array, Any]:
+                    terms = [term(state[0] + k, k == 0) for k in range(size)]
+                    return state[0] + size, add(terms, state[1], *more)
 
-            return lax.fori_loop(i, i + down, add_row, sums)
+                return lambda sums, *more: lax.while_loop(
+                    lambda s: s[0] <= last, lambda s: turn(s, *more), (first, sums)
+                )[1]
+
+            def add_patch(across: Any, sums: Any, down: Any) -> Any:
+                for i, wys in down:
+                    line = None
+                    for j, wxs in across:
+                        value = bins[(box * p + i) * q + j, lanes].astype(jnp.float32)
+                        line = (
+                            _plus(line, wxs, [value] * TILE) if line else [w * value for w in wxs]
+                        )
+                    sums = [_plus(row, [w] * TILE, line) for row, w in zip(sums, wys, strict=True)]
+                return sums
+
+            add_rows = turns(columns, band_x, xs, PATCH[1], add_patch)
+            return turns(rows, band_y, ys, PATCH[0], lambda down, sums: add_rows(sums, down))(sums)
 
         def add_word(word: Array, sums: Any) -> Any:
             def add_highest(state: tuple[Array, Any]) -> tuple[Array, Any]:
                 bit = 31 - lax.clz(state[0])
                 return state[0] - (1 << bit), add_box(word * BOXES_PER_WORD + bit, state[1])
 
-            readers = rows.sets[image, band_y, word] & columns.sets[band_x, word]
+            readers = rows.sets[level, image, band_y, word] & columns.sets[band_x, word]
             return lax.while_loop(lambda state: state[0] != 0, add_highest, (readers, sums))[1]
 
-        sums = lax.fori_loop(0, rows.sets.shape[-1], add_word, [[_zeros(width)] * TILE] * TILE)
+        zeros = [[_zeros(width)] * TILE] * TILE
+        sums = lax.fori_loop(words[0][image], words[1][image], add_word, zeros)
 
-        def store(y: Array, x: Array, total: Array) -> None:
+        def store(out: Any, y: Array, x: Array, total: Array) -> None:
             out[image, y, x, lanes] = total.astype(out.dtype)
 
-        for y, totals in zip(ys, sums, strict=True):
-            for x, total in zip(xs, totals, strict=True):
-                pl.when((y < map_height) & (x < map_width))(functools.partial(store, y, x, total))
+        def store_tile(out: Any) -> None:
+            for y, totals in zip(ys, sums, strict=True):
+                for x, total in zip(xs, totals, strict=True):
+                    inside = (y < out.shape[1]) & (x < out.shape[2])
+                    pl.when(inside)(functools.partial(store, out, y, x, total))
 
-    axes = ((regions.rows, map_height), (regions.columns, map_width))
-    bands = [sampling.bins_by_band(samples, size, TILE) for samples, size in axes]
-    weights = [
-        sampling.weight_matrix(samples, jnp.arange(size + -size % TILE), ratio)
-        for samples, size in axes
+        for number, out in enumerate(outs):
+            pl.when(level == number)(functools.partial(store_tile, out))
+
+    axes = [
+        (samples, round_up(max(x.shape[axis] for x in maps), TILE))
+        for axis, samples in enumerate(regions[:2], 1)
     ]
-    reaches = map(Reach, box_sets(regions, level, images, *bands), bands, weights)
-    out_type = jax.ShapeDtypeStruct((*shape[:3], cotangent.shape[-1]), cotangent.dtype)
-    return _launch(spread_to_tile, grid, out_type, interpret, (cotangent, *reaches))[..., :channels]
+    bands = [sampling.bins_by_band(samples, size, TILE) for samples, size in axes]
+    weights = [sampling.weight_matrix(samples, jnp.arange(size), ratio) for samples, size in axes]
+    by_row, by_column = zip(*(box_sets(regions, k, images, *bands) for k in range(len(maps))))
+    reaches = map(Reach, (jnp.stack(by_row), by_column[0]), bands, weights)
+    # Boxes usually come image by image, so a tile need not look through the others' words.
+    word = jnp.arange(len(cotangent), dtype=jnp.int32) // BOXES_PER_WORD
+    own = regions.image == jnp.arange(images)[:, None]
+    words = jnp.where(own, word, len(word)).min(1), jnp.where(own, word + 1, 0).max(1)
+    out_type = [
+        jax.ShapeDtypeStruct((*x.shape[:3], cotangent.shape[-1]), cotangent.dtype) for x in maps
+    ]
+    kernel = _kernel(spread_to_tile, sum(map(math.prod, grids)), 1, out_type, interpret)
+    gradients = kernel(cotangent.reshape(-1, cotangent.shape[-1]), *reaches, words)
+    return tuple(gradient[..., :channels] for gradient in gradients)
 
 
-def _launch(
-    body: Any, grid: tuple[int, ...], out_type: Any, interpret: bool, args: tuple[Any, ...]
-) -> Array:
+def _kernel(body: Any, blocks: int, warpgroups: int, out_type: Any, interpret: bool) -> Any:
     return gpu_kernel(
         body,
         interpret=interpret,
         out_type=out_type,
         # One axis, because CUDA limits the others to 65,535 blocks.
-        grid=(math.prod(grid),),
+        grid=(blocks,),
         grid_names=("block",),
+        num_threads=warpgroups,
+        thread_name="row",
         # No thread reads what another wrote, so the two barriers around each store are not needed.
         compiler_params=plgpu.CompilerParams(unsafe_no_auto_barriers=True),
-    )(*args)
+    )
 
 
-def _place_in(grid: tuple[int, ...]) -> list[Array]:
-    rest, place = lax.axis_index("block"), []
+def _even_shares(total: int, most: int) -> tuple[int, int]:
+    """The size and the number of the fewest shares that cover `total`."""
+    shares = pl.cdiv(total, most)
+    return pl.cdiv(total, shares), shares
+
+
+def _place_in(grid: tuple[int, ...], block: Array) -> list[Array]:
+    place = []
     for size in reversed(grid):
-        place.append(lax.rem(rest, jnp.int32(size)))
-        rest = lax.div(rest, jnp.int32(size))
+        place.append(lax.rem(block, jnp.int32(size)))
+        block = lax.div(block, jnp.int32(size))
     return place[::-1]
+
+
+def _place_among(grids: list[tuple[int, ...]], order: list[int]) -> list[Array]:
+    """This block's grid, and its place in that one, where the grids run in the given order."""
+    block, place = lax.axis_index("block"), None
+    for number in order:
+        here = [jnp.int32(number), *_place_in(grids[number], block)]
+        place = [jnp.where(block >= 0, a, b) for a, b in zip(here, place or here, strict=True)]
+        block -= math.prod(grids[number])
+    return place
 
 
 def _lanes(block: Array, width: int) -> Any:

@@ -7,8 +7,10 @@ import pytest
 
 from ccvjax import context, ops
 from ccvjax import layers as L
+from ccvjax.ops.delta_rule import parallel
 from tests.support.checks import assert_close, assert_transforms, normal
 from tests.support.differences import assert_follows
+from tests.support.kernels import Backend
 
 
 def loop(q, k, v, decay, beta, state, log_decay=True, state_checkpoint_count=0):
@@ -60,6 +62,13 @@ def test_chunks_keep_weak_decays_beside_strong_ones(per_column):
     args = inputs(70, per_column)
     args[3][:, 3], args[3][:, 33:50, :2], args[3][0, 60] = -1e6, -30, -np.inf
     check(args, state_checkpoint_count=0 if per_column else 2)
+
+
+def test_the_chunks_of_accelerators_follow_the_loop(monkeypatch):
+    monkeypatch.setattr(parallel, "CHUNK", 32)
+    args = inputs(70)
+    args[3][:, 3], args[3][:, 33:50, :2], args[3][0, 60] = -1e6, -30, -np.inf
+    assert_follows(Backend("xla", "cuda").bind(ops.gated_delta), loop, *args)
 
 
 def test_a_plain_decay_may_be_zero_or_negative():

@@ -12,6 +12,7 @@ Masks are factors here, because XLA's CPU back end is slow to select by a broadc
 """
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -31,13 +32,25 @@ _LEAST_DECAY = 1e-15
 
 Rows = Float[Array, "heads size width"]
 Pairs = Float[Array, "heads size size"]
+Matmul = Callable[[Array, Array], Array]
+# From the first state and the chunks of q, k, v, log decay and beta to the last state and y.
+Walk = Callable[[Array, tuple[Array, ...]], tuple[Array, Array]]
 
 # The state must not be rounded to the 16 or 19 bits that accelerators multiply in by default.
 _matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
 def by_chunk(
-    q: Array, k: Array, v: Array, decay: Array, beta: Array, state: Array, *, log_decay: bool
+    walk: Walk,
+    chunk: int,
+    q: Array,
+    k: Array,
+    v: Array,
+    decay: Array,
+    beta: Array,
+    state: Array,
+    *,
+    log_decay: bool,
 ) -> tuple[Array, Array]:
     """Equals `by_token`. The backward pass keeps one state for each chunk, not for each token."""
     if not log_decay:
@@ -45,11 +58,13 @@ def by_chunk(
         sign = 1 - 2 * (jnp.cumsum(decay < 0, axis=1) % 2)
         decay = jnp.where(decay < 0, -decay, decay)
         decay += lax.stop_gradient(jnp.maximum(_LEAST_DECAY - decay, 0))
-        y, state = by_chunk(q * sign, k * sign, v, jnp.log(decay), beta, state, log_decay=True)
+        y, state = by_chunk(
+            walk, chunk, q * sign, k * sign, v, jnp.log(decay), beta, state, log_decay=True
+        )
         return y, state * sign[:, -1, :, None]
 
     batch, time, heads, value = v.shape
-    size = min(CHUNK, 1 << max(time - 1, 1).bit_length())
+    size = min(chunk, 1 << max(time - 1, 1).bit_length())
     count = -(-time // size)
 
     def chunks(x: Array) -> Float[Array, "chunks heads size width"]:
@@ -58,23 +73,33 @@ def by_chunk(
         return x.reshape(count, batch * heads, size, x.shape[4])
 
     tokens = tuple(map(chunks, (q, k, v, jnp.maximum(decay, _LEAST_LOGARITHM), beta[..., None])))
-    policy = jax.checkpoint_policies.save_only_these_names(_INVERSE)
-    step = jax.checkpoint(_chunk, prevent_cse=False, policy=policy)
     first = state.reshape(batch * heads, *state.shape[2:]).mT
-    last, y = lax.scan(step, varying_like(first, tokens), tokens)
+    last, y = walk(varying_like(first, tokens), tokens)
     y = y.reshape(count, batch, heads, size, value).transpose(1, 0, 3, 2, 4)
     return y.reshape(batch, count * size, heads, value)[:, :time], last.mT.reshape(state.shape)
 
 
+def in_turn(first: Array, tokens: tuple[Array, ...]) -> tuple[Array, Array]:
+    """The `Walk` that does all the work of one chunk, within a CPU's cache, before the next."""
+    policy = jax.checkpoint_policies.save_only_these_names(_INVERSE)
+    return lax.scan(jax.checkpoint(_chunk, prevent_cse=False, policy=policy), first, tokens)
+
+
 def _chunk(state: Float[Array, "heads key value"], tokens: tuple[Rows, ...]) -> tuple[Array, Rows]:
     q, k, v, logarithm, beta = tokens
-    through = np.tri(q.shape[1], dtype=bool)
-    since, until = _decay(through, logarithm), _decay(~through, logarithm)
-    pairs = _pairs_by_head if logarithm.shape[2] == 1 else _pairs_by_column
-    key_pairs, query_pairs = pairs(q, k, logarithm)
+    since, until, key_pairs, query_pairs = decays_and_pairs(q, k, logarithm, _matmul)
     delta = _solve(beta * key_pairs, beta * (v - _matmul(k * since, state)))
     y = _matmul(q * since, state) + _matmul(query_pairs, delta)
     return state * since[:, -1, :, None] + _matmul((k * until).mT, delta), y
+
+
+def decays_and_pairs(
+    q: Rows, k: Rows, logarithm: Rows, matmul: Matmul
+) -> tuple[Rows, Rows, Pairs, Pairs]:
+    """`γ`, the decay after each token, and the two results of `_pairs_by_head`."""
+    through = np.tri(q.shape[1], dtype=bool)
+    pairs = _pairs_by_head if logarithm.shape[2] == 1 else _pairs_by_column
+    return _decay(through, logarithm), _decay(~through, logarithm), *pairs(q, k, logarithm, matmul)
 
 
 def _decay(spans: np.ndarray, logarithm: Rows) -> Rows:
@@ -83,28 +108,28 @@ def _decay(spans: np.ndarray, logarithm: Rows) -> Rows:
     return jnp.exp(_matmul(jnp.broadcast_to(spans.astype(logarithm.dtype), shape), logarithm))
 
 
-def _pairs_by_head(q: Rows, k: Rows, logarithm: Rows) -> tuple[Pairs, Pairs]:
+def _pairs_by_head(q: Rows, k: Rows, logarithm: Rows, matmul: Matmul) -> tuple[Pairs, Pairs]:
     """`⟨kᵢ, Γᵢⱼ kⱼ⟩` for j < i and `⟨qᵢ, Γᵢⱼ kⱼ⟩` for j ≤ i, with zeros elsewhere."""
     through, before = (np.tri(q.shape[1], k=n, dtype=np.float32) for n in (0, -1))
     between = _decay(through, logarithm * before)
-    return _matmul(k, k.mT) * between * before, _matmul(q, k.mT) * between * through
+    return matmul(k, k.mT) * between * before, matmul(q, k.mT) * between * through
 
 
-def _pairs_by_column(q: Rows, k: Rows, logarithm: Rows) -> tuple[Pairs, Pairs]:
+def _pairs_by_column(q: Rows, k: Rows, logarithm: Rows, matmul: Matmul) -> tuple[Pairs, Pairs]:
     """As `_pairs_by_head`, with the decay inside the products.
 
     Where i and j lie in the two halves of a block, `Γᵢⱼ` is the decay from j to the middle times
     that from the middle to i. So one product serves all the blocks of one size.
     """
     i, m = np.ogrid[: q.shape[1], : q.shape[1]]
-    query_pairs = _matmul(q, k.mT) * (i == m)
+    query_pairs = matmul(q, k.mT) * (i == m)
     key_pairs = jnp.zeros_like(query_pairs)
     for level, mask in enumerate(_separated(q.shape[1])):
         same_half = (i ^ m) >> level == 0
         to_middle = _decay(same_half & np.where(i >> level & 1, m <= i, m > i), logarithm)
         keys = k * to_middle
-        key_pairs += _matmul(keys, keys.mT) * mask
-        query_pairs += _matmul(q * to_middle, keys.mT) * mask
+        key_pairs += matmul(keys, keys.mT) * mask
+        query_pairs += matmul(q * to_middle, keys.mT) * mask
     return key_pairs, query_pairs
 
 

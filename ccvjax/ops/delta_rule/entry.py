@@ -7,10 +7,13 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from ccvjax import context
 from ccvjax.ops.arrays import as_float, describe, widen
-from ccvjax.ops.delta_rule.chunked import by_chunk
+from ccvjax.ops.delta_rule import chunked, parallel
 from ccvjax.ops.delta_rule.reference import by_token
+from ccvjax.ops.derivatives import with_gradient
 from ccvjax.ops.dispatch import Lowering, dispatch
+from ccvjax.pallas.requirements import gpu_obstacle
 
 __all__ = ["gated_delta"]
 
@@ -44,11 +47,14 @@ def gated_delta(
     With `state_checkpoint_count=K` the states after the last `K + 1` tokens are returned, latest
     first and joined along the heads, as in ccv.
 
-    The arithmetic is in at least float32. The outputs have the type of `v`, and the states that
-    of `state`, or float32 without one. ccv has no gradient for this operation.
+    The arithmetic is in at least float32, with one exception: on an accelerator, with q, k and v
+    in bfloat16, the products within chunks round their operands to that type. The outputs have the
+    type of `v`, and the states that of `state`, or float32 without one. ccv has no gradient for
+    this operation.
 
-    All but the shortest sequences run in chunks of 32 tokens, so a NaN also reaches the earlier
-    outputs of its chunk. To pad a sequence, use finite tokens with `beta = 0` and `a = 1`.
+    All but the shortest sequences run in chunks, of 32 tokens on a CPU and up to 128 elsewhere, so
+    a NaN also reaches the earlier outputs of its chunk. To pad a sequence, use finite tokens with
+    `beta = 0` and `a = 1`.
     """
     q, k, v, decay, beta = (as_float(x) for x in (q, k, v, decay, beta))
     if q.ndim != 4 or v.ndim != 4:
@@ -59,23 +65,47 @@ def gated_delta(
     state = widen(jnp.zeros(shape, v.dtype)) if state is None else as_float(state)
     _check(q, k, v, decay, beta, state, state_checkpoint_count)
 
-    def lowered(rule: Callable[..., Any]) -> Callable[..., Any]:
-        return functools.partial(_run, rule, log_decay, state_checkpoint_count)
+    args = (q, k, v, decay, beta, state)
+    lowerings = _lowerings(args, log_decay, state_checkpoint_count)
+    return dispatch("gated_delta", lowerings, args, backend=backend, batched=(True,) * 6)
 
-    tokens = q.shape[1] - state_checkpoint_count
+
+def _lowerings(args: tuple[Array, ...], log_decay: bool, checkpoints: int) -> list[Lowering]:
+    def lowered(rule: Callable[..., Any], *settings: Any) -> Callable[..., Any]:
+        return functools.partial(_run, functools.partial(rule, *settings), log_decay, checkpoints)
+
+    q, _, v, decay, *_ = args
+    in_bfloat16 = all(x.dtype == jnp.bfloat16 for x in args[:3]) and all(
+        x.dtype.itemsize <= 4 for x in args
+    )
+    if context.platform() == "cpu":
+        name, in_chunks = "chunks", lowered(chunked.by_chunk, chunked.in_turn, chunked.CHUNK)
+    else:
+        walk = functools.partial(parallel.side_by_side, in_bfloat16)
+        name, in_chunks = "chunks side by side", lowered(chunked.by_chunk, walk, parallel.CHUNK)
+
+    if not in_bfloat16:
+        no_kernel: str | None = "it needs q, k and v in bfloat16, and nothing in float64"
+    elif not v.size or {q.shape[3], v.shape[3]} - {64, 128}:
+        no_kernel = "it needs tokens, and heads of size 64 or 128"
+    elif decay.ndim == 4 or not log_decay or checkpoints:
+        no_kernel = "it takes one logarithmic decay for each head, and gives no checkpoints"
+    else:
+        no_kernel = gpu_obstacle()
+
+    tokens = q.shape[1] - checkpoints
     small = tokens < _LEAST_TOKENS or q.shape[3] * v.shape[3] < _LEAST_STATE
-    lowerings = [
+    slower = "the sequence or the state is small" if small else None
+    kernels = functools.partial(_run_kernels, in_chunks, context.current().interpret)
+    return [
         Lowering(
-            "xla",
-            "chunks",
-            lowered(by_chunk),
-            cannot=None if tokens else "there are no tokens",
-            slower="the sequence or the state is small" if small else None,
+            "pallas", "Hopper kernels", kernels, platform="cuda", cannot=no_kernel, slower=slower
+        ),
+        Lowering(
+            "xla", name, in_chunks, cannot=None if tokens else "there are no tokens", slower=slower
         ),
         Lowering("reference", "one token at a time", lowered(by_token)),
     ]
-    args = (q, k, v, decay, beta, state)
-    return dispatch("gated_delta", lowerings, args, backend=backend, batched=(True,) * 6)
 
 
 def _check(
@@ -105,6 +135,18 @@ def _check(
             f"gated_delta on {time} tokens needs a state_checkpoint_count in [0, {time}), "
             f"got {checkpoints!r}."
         )
+
+
+def _run_kernels(reference: Callable[..., Any], interpret: bool, *args: Array) -> Any:
+    from ccvjax.pallas.delta_rule import passes
+
+    forward = functools.partial(passes.forward, interpret=interpret)
+    return with_gradient(
+        reference,
+        functools.partial(forward, training=True),
+        functools.partial(passes.backward, interpret=interpret),
+        lambda *args: forward(*args, training=False)[0],
+    )(*args)
 
 
 def _run(

@@ -1,0 +1,1 @@
+"""The gated delta rule for Hopper GPUs, in Mosaic GPU."""
