@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from ccvjax import context
 from ccvjax.layers.dense import Projection, project
 from ccvjax.layers.origins import Convolution, convolve, rescale
-from ccvjax.layers.spatial import Spatial
+from ccvjax.layers.spatial import CHANNELS_FIRST, Spatial
 from ccvjax.ops.arrays import widen
 from ccvjax.ops.normalize.channels import Rescaling, channel_moments
 
@@ -56,7 +56,8 @@ class BatchNorm(Spatial):
             context.note_fusion("leaves out the convolution's bias, which the mean cancels")
             x, offset = producer.product, producer.bias
         # `init` may run outside the mapped axis.
-        center, variance = channel_moments(x, None if self.is_initializing() else self.axis_name)
+        axis_name = None if self.is_initializing() else self.axis_name
+        center, variance = channel_moments(x, axis_name, transposed=self.format in CHANNELS_FIRST)
         if not self.is_initializing():
             for stored, batch in ((mean, center + offset), (var, variance)):
                 moved = self.momentum * stored.value + (1 - self.momentum) * batch

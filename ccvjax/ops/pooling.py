@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
-from ccvjax.ops.arrays import as_float, extreme, widen
+from ccvjax.ops.arrays import as_float, extreme, narrow, widen
 from ccvjax.ops.convolution import depthwise
 from ccvjax.ops.derivatives import with_gradient
 from ccvjax.ops.dispatch import Lowering, dispatch, unless_cpu
@@ -89,7 +89,7 @@ def avg_pool(
 
     def mean(sums: Callable[[Array], Array]) -> Callable[[Array], Array]:
         counts = _real_elements(sliding, x.shape[1:-1]).astype(np.float32)
-        return lambda x: (sums(widen(x)) / counts).astype(x.dtype)
+        return lambda x: narrow(sums(widen(x)) / counts, x.dtype)
 
     lowerings = [
         _of_blocks(sliding, jnp.sum),
@@ -140,8 +140,13 @@ def _of_blocks(window: Window, reduce: Callable[[Array, Axes], Array]) -> Loweri
     def run(x: Array) -> Array:
         axes = list(zip(x.shape[1:-1], window.size, strict=True))
         x = pad_spatial(x, [(0, -(n % k)) for n, k in axes])
-        blocks = x.reshape(len(x), *(size for n, k in axes for size in (n // k, k)), x.shape[-1])
-        return reduce(blocks, tuple(range(2, blocks.ndim - 1, 2)))
+        # With no axes of size 1, around which XLA would choose other layouts and copy.
+        sizes = [
+            (size, inner) for n, k in axes for inner, size in enumerate((n // k, k)) if size > 1
+        ]
+        blocks = x.reshape(len(x), *(size for size, _ in sizes), x.shape[-1])
+        y = reduce(blocks, tuple(axis for axis, (_, inner) in enumerate(sizes, 1) if inner))
+        return y.reshape(len(x), *(n // k for n, k in axes), x.shape[-1])
 
     tiles = window.size == window.strides and not np.any(window.padding)
     return Lowering(
@@ -154,8 +159,29 @@ def _of_blocks(window: Window, reduce: Callable[[Array, Axes], Array]) -> Loweri
 
 
 def _largest(blocks: Array, axes: Axes) -> Array:
-    # The gradient compares the input with the result, so both must see one stored copy of it.
-    return extreme(jnp.max, lax.optimization_barrier(blocks), axes)
+    reference = functools.partial(extreme, jnp.max, axis=axes)
+    if unless_cpu() or any(blocks.shape[axis] > MOST_TAPS for axis in axes):
+        # The gradient compares the input with the result, so both must see one stored copy of it.
+        return reference(lax.optimization_barrier(blocks))
+
+    def maxima(x: Array) -> Array:
+        for axis in reversed(axes):
+            x = functools.reduce(jnp.maximum, jnp.unstack(widen(x), axis=axis))
+        return widen(x)
+
+    def forward(x: Array) -> tuple[Array, Array]:
+        y = unfused(maxima)(x)
+        return y.astype(x.dtype), y
+
+    def spread(x: Array, y: Array, g: Array) -> Array:
+        y, g = jnp.expand_dims(y, axes), jnp.expand_dims(widen(g), axes)
+        first = jnp.split(x, x.shape[axes[0]], axes[0]) if axes else [x]
+        ties = _total(jnp.where(part < y, 0, 1) for part in first).sum(axes, keepdims=True)
+        return narrow(jnp.where(x < y, 0, g / ties), x.dtype)
+
+    return with_gradient(reference, forward, lambda args, y, g: (unfused(spread)(*args, y, g),))(
+        blocks
+    )
 
 
 def _stages(window: Window) -> list[Window]:
@@ -202,13 +228,15 @@ def _sliced_max(x: Array, window: Window, on_cpu: bool) -> Array:
             flags = phases.spread(jnp.asarray(table[..., None].astype(bits.dtype)))
             terms = zip(flags, phases.taps(bits), phases.taps(g), strict=True)
             g = phases.join(_total(jnp.where(won & flag, share, 0) for flag, won, share in terms))
-        return (g,)
+        return (narrow(g, args[0].dtype) if on_cpu else g,)
 
     return with_gradient(functools.partial(_plain_max, window=window), forward, backward)(x)
 
 
 def _gathered_max(window: Window, x: Array) -> Array:
-    return functools.reduce(jnp.maximum, window.taps_for_one_use(widen(x), -np.inf)).astype(x.dtype)
+    return narrow(
+        functools.reduce(jnp.maximum, window.taps_for_one_use(widen(x), -np.inf)), x.dtype
+    )
 
 
 def _equal_taps(window: Window, x: Array, y: Array) -> Array:

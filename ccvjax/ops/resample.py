@@ -10,10 +10,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from ccvjax.ops.arrays import as_array, as_float, describe, is_float, widen
+from ccvjax.ops.arrays import as_array, as_float, describe, is_float, narrow, widen
 from ccvjax.ops.derivatives import Args, with_gradient
 from ccvjax.ops.dispatch import Lowering, dispatch, unless_cpu
+from ccvjax.ops.pooling import FEW_TAPS
 from ccvjax.ops.sharding import varying_like
+from ccvjax.ops.windows import MANY_CHANNELS, take_rows, unit_window
 
 __all__ = ["upsample"]
 
@@ -57,6 +59,8 @@ def upsample(
         return x
 
     def forward(x: Array) -> Array:
+        if method == "nearest" and x.shape[-1] >= MANY_CHANNELS:
+            return _picked(x, axes)
         # The longer rows of the earlier axes are the cheaper to gather, so they get the large side.
         return _resampled(x, reversed(list(enumerate(axes, 1))))
 
@@ -74,7 +78,6 @@ def upsample(
             "repeats",
             functools.partial(_repeated, size),
             cannot=None if repeats else "the pixels are not just repeated evenly",
-            slower=None if x.shape[-1] >= 16 or unless_cpu() else "there are few channels",
         ),
         Lowering("xla", "gathers in both passes", tuned, slower=unless_cpu()),
         Lowering("reference", "gathers, and scatters in backward", forward),
@@ -105,17 +108,34 @@ def _transposed(taps: Taps, n: int) -> Taps:
 
 
 def _repeated(size: tuple[int, ...], x: Array) -> Array:
-    y = widen(x)
-    for axis, m in enumerate(size, 1):
-        y = y.repeat(m // x.shape[axis], axis)
-    return y.astype(x.dtype)
+    times = tuple(m // n for m, n in zip(size, x.shape[1:-1], strict=True))
+
+    def repeat(x: Array) -> Array:
+        return functools.reduce(lambda y, i: y.repeat(times[i], i + 1), range(len(times)), x)
+
+    def backward(args: Args, _: None, g: Array) -> Args:
+        return (sum(unit_window(len(times))._replace(size=times, strides=times).taps(widen(g))),)
+
+    # XLA's CPU sum is slow over a few elements, and shifted slices are not.
+    if unless_cpu() or math.prod(times) > FEW_TAPS:
+        return repeat(widen(x)).astype(x.dtype)
+    return with_gradient(repeat, lambda x: (repeat(x), None), backward)(x)
+
+
+def _picked(x: Array, axes: list[Taps]) -> Array:
+    """Nearest pixels along all axes, in one gather."""
+    pixel = jnp.arange(len(x))
+    for n, taps in zip(x.shape[1:-1], axes, strict=True):
+        pixel = pixel[..., None] * n + taps.sources[:, 0]
+    rows = take_rows(widen(x).reshape(-1, x.shape[-1]), pixel)
+    return rows.astype(x.dtype).reshape(*pixel.shape, x.shape[-1])
 
 
 def _resampled(x: Array, axes: Iterable[tuple[int, Taps]]) -> Array:
     y = widen(x)
     for axis, taps in axes:
         y = _along(y, axis, taps)
-    return y.astype(x.dtype)
+    return narrow(y, x.dtype)
 
 
 def _along(x: Array, axis: int, taps: Taps) -> Array:

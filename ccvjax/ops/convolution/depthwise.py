@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from ccvjax.ops.arrays import widen
+from ccvjax.ops.arrays import narrow, widen
 from ccvjax.ops.convolution.common import Source, tuned
 from ccvjax.ops.dispatch import Lowering, unless_cpu
 from ccvjax.ops.phases import phases_of
@@ -53,7 +53,7 @@ def _backward(source: Source, kernel: Array, g: Array, window: Window) -> tuple[
     flat = jnp.pad(widen(kernel).reshape(-1, x.shape[-1]), ((0, 1), (0, 0)))
     # Position -1, where a tap does not read a phase, finds the row of zeros.
     weights = phases.spread(flat[phases.positions])
-    to_x = phases.join(_weighted_sum(taps, weights))
+    to_x = phases.join(narrow(_weighted_sum(taps, weights), x.dtype))
 
     blocks = phases.split(widen(x))
     sums = []

@@ -39,7 +39,7 @@ def _forward(source: Source, kernel: Array, window: Window) -> Array:
         def of_slice(x: Array) -> tuple[Array, None]:
             return _apply(window.patches(x), kernel).astype(x.dtype), None
 
-        return over_slices(of_slice, _examples_per_slice(kernel, output), source)[0]
+        return over_slices(of_slice, _examples_per_slice(kernel.shape, output), source)[0]
     if _is_narrow(x, window):
         # A row of the window is one run of memory, so it can count as a longer row of one channel.
         x = pad_spatial(x, window.padding)
@@ -75,10 +75,9 @@ def _apply(patches: Array, kernel: Array) -> Array:
     return y.reshape(*patches.shape[: kernel.ndim - 1], features)
 
 
-def _examples_per_slice(kernel: Array, output: tuple[int, ...]) -> int:
+def _examples_per_slice(kernel: tuple[int, ...], output: tuple[int, ...]) -> int:
     # Each slice also passes over the whole kernel, so it needs enough pixels to pay for that.
-    features = kernel.shape[-1]
-    return max(SLICE * features // kernel.size, 4 * features) // math.prod(output)
+    return max(SLICE // math.prod(kernel[:-1]), 4 * kernel[-1]) // math.prod(output)
 
 
 def _is_narrow(x: Array, window: Window) -> bool:
@@ -93,14 +92,24 @@ def _backward(source: Source, kernel: Array, g: Array, window: Window) -> tuple[
         return to_x, summed_outer_products(pixels, g).reshape(kernel.shape)
     spreads = max(window.strides) > 1 and x.shape[-1] >= MANY_CHANNELS
     to_x = (_spread if spreads else _by_phase)(g, kernel, window, x.shape[1:-1])
-    if _is_narrow(x, window):
-        return to_x, _narrow_kernel_gradient(x, g, window).reshape(kernel.shape)
+    if max(window.strides) > 1 or 2 * g.shape[-1] > x.shape[-1]:
+        return to_x, _kernel_gradient(source, g, window)
+    # Without a stride the two sides can change places, so that the patches are of the narrower.
+    mirrored = _kernel_gradient(Source(g), x, phases_of(window, x.shape[1:-1]).window)
+    return to_x, jnp.flip(mirrored, range(len(window.size))).mT
+
+
+def _kernel_gradient(source: Source, g: Array, window: Window) -> Array:
+    shape = (*window.size, source.x.shape[-1], g.shape[-1])
+    if _is_narrow(source.x, window):
+        return _narrow_kernel_gradient(source.read(), g, window).reshape(shape)
 
     def of_slice(x: Array, g: Array) -> tuple[None, Array]:
         return None, summed_outer_products(g, window.patches(x))
 
-    to_kernel = over_slices(of_slice, _examples_per_slice(kernel, g.shape[1:-1]), source, g)[1]
-    return to_x, to_kernel.T.reshape(kernel.shape)
+    return over_slices(of_slice, _examples_per_slice(shape, g.shape[1:-1]), source, g)[1].T.reshape(
+        shape
+    )
 
 
 def _spread(g: Array, kernel: Array, window: Window, spatial: tuple[int, ...]) -> Array:
@@ -113,7 +122,7 @@ def _spread(g: Array, kernel: Array, window: Window, spatial: tuple[int, ...]) -
             g.dtype
         ), None
 
-    return over_slices(of_slice, _examples_per_slice(kernel, g.shape[1:-1]), Source(g))[0]
+    return over_slices(of_slice, _examples_per_slice(kernel.shape, g.shape[1:-1]), Source(g))[0]
 
 
 def _by_phase(g: Array, kernel: Array, window: Window, spatial: tuple[int, ...]) -> Array:
@@ -138,7 +147,7 @@ def _narrow_kernel_gradient(x: Array, g: Array, window: Window) -> Array:
     def slide(patches: Array, g: Array) -> Array:
         g = g.reshape(-1, g.shape[-2], 1, g.shape[-1])
         over = unit_window(2)._replace(size=g.shape[:2], dilation=(1, window.strides[-1] * depth))
-        return plain(patches.reshape(1, len(g), -1, 1), g, over)
+        return plain(widen(patches).reshape(1, len(g), -1, 1), widen(g), over)
 
     sums = unfused(slide)(columns.patches(x), g)
     sums = sums[0, 0, : window.size[-1] * depth]

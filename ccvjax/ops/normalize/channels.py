@@ -1,7 +1,7 @@
 """Batch norm in its two halves, between which layers fuse: the statistics, and the rescaling."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import jax
@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from ccvjax.ops.arrays import widen
 from ccvjax.ops.dispatch import Lowering, dispatch
+from ccvjax.ops.normalize.sums import moments, summed, unless_large
 
 Moments = tuple[Float[Array, " channels"], Float[Array, " channels"]]
 
@@ -51,12 +52,26 @@ def _rescale_tangent(
     )
 
 
-def channel_moments(x: Array, axis_name: Hashable | None, backend: str | None = None) -> Moments:
-    """The mean and biased variance of each channel, in two passes and at least float32."""
+def channel_moments(
+    x: Array, axis_name: Hashable | None, backend: str | None = None, transposed: bool = False
+) -> Moments:
+    """The mean and biased variance of each channel, in at least float32.
+
+    `transposed` tells that `x` may be a view of an array with its channels elsewhere.
+    """
     if x.ndim < 2 or not x.size:
         raise ValueError(f"Batch statistics need at least one example, got shape {list(x.shape)}.")
+    summed_apart, together = (
+        functools.partial(_moments, take, axis_name) for take in (_separate_moments, _plain_moments)
+    )
     lowerings = [
-        Lowering("xla", "two passes, fused gradient", functools.partial(_moments, axis_name)),
+        Lowering(
+            "xla",
+            "separate sums, fused gradient",
+            summed_apart,
+            slower="it would copy the input" if transposed else unless_large(x),
+        ),
+        Lowering("xla", "two passes, fused gradient", together),
         Lowering("reference", "two passes", functools.partial(_plain_moments, axis_name)),
     ]
     return dispatch("batch_norm", lowerings, (x,), backend=backend)
@@ -72,15 +87,28 @@ def _plain_moments(axis_name: Hashable | None, x: Array) -> Moments:
     return mean, _average(axis_name, jnp.square(widen(x) - private(0, mean)))
 
 
-_moments = jax.custom_jvp(_plain_moments, nondiff_argnums=(0,))
+def _separate_moments(axis_name: Hashable | None, x: Array) -> Moments:
+    def average(term: Callable[..., Array], *arrays: Array) -> Array:
+        total = summed(tuple(range(x.ndim - 1)), term, *arrays).ravel()
+        return _average(axis_name, total * (x.shape[-1] / x.size))
+
+    return moments(average, x)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _moments(take: Callable[..., Moments], axis_name: Hashable | None, x: Array) -> Moments:
+    return take(axis_name, x)
 
 
 @_moments.defjvp
 def _moments_tangent(
-    axis_name: Hashable | None, primals: tuple[Array], tangents: tuple[Array]
+    take: Callable[..., Moments],
+    axis_name: Hashable | None,
+    primals: tuple[Array],
+    tangents: tuple[Array],
 ) -> tuple[Moments, Moments]:
     # The deviations sum to 0, so the variance does not move with the mean.
     (x,), tangent = primals, widen(tangents[0])
-    mean, variance = _moments(axis_name, x)
+    mean, variance = _moments(take, axis_name, x)
     to_variance = 2 * _average(axis_name, (widen(x) - mean) * tangent)
     return (mean, variance), (_average(axis_name, tangent), to_variance)

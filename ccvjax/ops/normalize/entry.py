@@ -10,10 +10,10 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from ccvjax.ops.arrays import as_float, describe, widen
-from ccvjax.ops.dispatch import Lowering, dispatch, unless_cpu
+from ccvjax.ops.dispatch import Lowering, dispatch
 from ccvjax.ops.normalize.channels import Rescaling, channel_moments
 from ccvjax.ops.normalize.examples import Norm, fused, plain
-from ccvjax.ops.products import LIBRARY_SUM
+from ccvjax.ops.normalize.sums import unless_large
 
 __all__ = ["batch_norm", "group_norm", "layer_norm", "rms_norm"]
 
@@ -32,7 +32,7 @@ def layer_norm(
     """`scale · (x − mean) / √(variance + epsilon) + bias`, with statistics over `axis`.
 
     `scale` and `bias` have the sizes of those axes, in the input's order. The variance is the
-    biased one, taken about the mean in float32, so a large offset does not cancel it.
+    biased one, in float32, and a large offset does not cancel it.
     """
     x = as_float(x)
     axes = sorted_axes(axis, x.ndim)
@@ -131,9 +131,8 @@ def _affine(x: Array, axes: tuple[int, ...], scale: Any, bias: Any) -> tuple[Arr
 
 
 def _normalize(op: str, norm: Norm, args: tuple[Array, ...], backend: str | None) -> Array:
-    small = "the input is small" if args[0].size < 2 * LIBRARY_SUM else None
     lowerings = [
-        Lowering("xla", "fused sums", functools.partial(fused, norm), slower=unless_cpu() or small),
+        Lowering("xla", "fused sums", functools.partial(fused, norm), slower=unless_large(args[0])),
         Lowering("reference", "two passes", functools.partial(plain, norm)),
     ]
     return dispatch(op, lowerings, args, backend=backend)

@@ -10,15 +10,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from ccvjax.ops.arrays import widen
+from ccvjax.ops.arrays import narrow, widen
 from ccvjax.ops.derivatives import Args, with_gradient
 from ccvjax.ops.normalize.channels import private
+from ccvjax.ops.normalize.sums import moments, summed
 from ccvjax.ops.products import unfused
-from ccvjax.ops.windows import MANY_CHANNELS
 
-# While a mean is within this many standard deviations of 0, the mean of the squares gives the
-# variance to a few parts in a million, which is cheaper than subtracting the mean first.
-OFFSET = 3
 SHORT_ROW = 128
 
 
@@ -62,23 +59,12 @@ def fused(norm: Norm, x: Array, scale: Array, bias: Array) -> Array:
     def deviation(x: Array, mean: Array) -> Array:
         return x - mean if norm.center else x
 
-    def moments(x: Array) -> tuple[Array, Array]:
-        squares = average(jnp.square, x)
-        if not norm.center:
-            return jnp.zeros_like(squares), squares
-        mean = average(lambda x: x, x)
-        variance = squares - mean**2
-        precise = (mean**2 <= OFFSET**2 * variance) & (variance < jnp.inf)
-
-        def about_the_mean() -> Array:
-            return jnp.where(precise, variance, average(lambda x, m: jnp.square(x - m), x, mean))
-
-        return mean, lax.cond(precise.all(), lambda: variance, about_the_mean)
-
     def forward(x: Array, scale: Array, bias: Array) -> tuple[Array, tuple[Array, Array]]:
-        mean, variance = moments(x)
+        mean, variance = (
+            moments(average, x) if norm.center else (jnp.zeros(()), average(jnp.square, x))
+        )
         gain = lax.rsqrt(variance + norm.epsilon)
-        return (deviation(widen(x), mean) * gain * scale + bias).astype(x.dtype), (mean, gain)
+        return narrow(deviation(widen(x), mean) * gain * scale + bias, x.dtype), (mean, gain)
 
     def backward(args: Args, statistics: tuple[Array, Array], g: Array) -> Args:
         (x, scale, _), (mean, gain) = args, statistics
@@ -96,23 +82,11 @@ def fused(norm: Norm, x: Array, scale: Array, bias: Array) -> Array:
             to_scale, to_bias = (part.sum(shared, keepdims=True) for part in (along * gain, total))
         # The other way round from the forward pass, or XLA would store the deviation for both.
         shortfall = private(1, mean) - widen(x) if norm.center else -widen(x)
-        return (widen(g) * scale - level + shortfall * (slope * gain**2)) * gain, to_scale, to_bias
+        to_x = (widen(g) * scale - level + shortfall * (slope * gain**2)) * gain
+        return narrow(to_x, x.dtype), to_scale, to_bias
 
     reference = functools.partial(plain, norm)
     # XLA runs these as one call of its kernel library, with each row in the cache.
     whole = x.dtype == jnp.float32 and norm.group_axis is None
     inference = unfused(reference) if whole and (count <= SHORT_ROW or not norm.center) else None
     return with_gradient(reference, forward, backward, inference)(x, scale, bias)
-
-
-def summed(axes: tuple[int, ...], term: Callable[..., Array], *arrays: Array) -> Array:
-    """The sum over `axes` of a term of the widened arrays, as one call of XLA's kernel library.
-
-    Left among other code, it would have its terms stored, or take in loops and run them slowly.
-    """
-    shape = jnp.broadcast_shapes(*(array.shape for array in arrays))
-    long = [axis for axis in axes if shape[axis] > 1]
-    if len(long) > 1 and shape[-1] < MANY_CHANNELS:
-        # The first axis alone leaves rows that are long enough to fill a vector.
-        return summed(tuple(long[1:]), lambda x: x, summed((long[0],), term, *arrays))
-    return unfused(lambda *arrays: term(*map(widen, arrays)).sum(axes, keepdims=True))(*arrays)

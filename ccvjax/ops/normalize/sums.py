@@ -1,0 +1,55 @@
+"""The sums that norms take, in the forms that XLA runs well on the CPU."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from ccvjax.ops.arrays import widen
+from ccvjax.ops.dispatch import unless_cpu
+from ccvjax.ops.products import unfused
+from ccvjax.ops.windows import MANY_CHANNELS
+
+# While a mean is within this many standard deviations of 0, the mean of the squares gives the
+# variance to a few parts in a million, which is cheaper than subtracting the mean first.
+OFFSET = 3
+# With fewer elements, the calls cost more than the passes that they save.
+SMALL = 2**16
+LONG_SUM = 64
+
+
+def unless_large(x: Array) -> str | None:
+    """The `slower` of a lowering that gives each sum a call of its own."""
+    return unless_cpu() or ("the input is small" if x.size < SMALL else None)
+
+
+def summed(axes: tuple[int, ...], term: Callable[..., Array], *arrays: Array) -> Array:
+    """The sum over `axes` of a term of the widened arrays, as one call of XLA's kernel library.
+
+    Left among other code, it would have its terms stored, or take in loops and run them slowly.
+    """
+
+    def run(term: Callable[..., Array], axes: tuple[int, ...], *arrays: Array) -> Array:
+        return term(*map(widen, arrays)).sum(axes, keepdims=True)
+
+    shape = jnp.broadcast_shapes(*(array.shape for array in arrays))
+    outer = tuple(axis for axis in axes if shape[axis] > 1)[:-1]
+    if shape[-1] < MANY_CHANNELS and math.prod(shape[axis] for axis in outer) >= LONG_SUM:
+        # Leaving one axis for later keeps the rows long enough to fill a vector.
+        arrays, term = (unfused(functools.partial(run, term, outer))(*arrays),), lambda x: x
+    return unfused(functools.partial(run, term, axes))(*arrays)
+
+
+def moments(average: Callable[..., Array], x: Array) -> tuple[Array, Array]:
+    """The mean and the biased variance, where `average(term, *arrays)` is a mean of terms."""
+    mean = average(lambda x: x, x)
+    variance = average(jnp.square, x) - mean**2
+    precise = (mean**2 <= OFFSET**2 * variance) & (variance < jnp.inf)
+
+    def about_the_mean() -> Array:
+        return jnp.where(precise, variance, average(lambda x, m: jnp.square(x - m), x, mean))
+
+    return mean, lax.cond(precise.all(), lambda: variance, about_the_mean)
