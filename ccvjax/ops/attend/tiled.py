@@ -26,6 +26,7 @@ from ccvjax.ops.attend.tiles import (
     put,
     sweep,
 )
+from ccvjax.ops.products import unfused
 from ccvjax.ops.sharding import varying_like
 from ccvjax.tiling.key_ranges import Pattern
 
@@ -73,7 +74,8 @@ def forward(
         q_block, scale_left = _scaled(group.of_queries(q, rows), scale)
 
         def tile(columns: Run) -> tuple[Array, Array, Any]:
-            addend = visibility.addend(group, rows, columns, wide)
+            addend = group.by_matrix(visibility.addend(group, rows, columns, wide))
+            addend = lax.collapse(addend, 1, 3)
             k_tile, v_tile = group.of_keys(k, columns), group.of_keys(v, columns)
             sees: Any = True
             if visibility.has_padding:
@@ -173,6 +175,11 @@ def backward(
     # As in `_fusing`, but divided out once for a whole block.
     copies = 2 if tiling.fused else 1
     shifts = (saved.shift + saved.log_total,) if bias is None else (saved.shift, saved.log_total)
+    # Heads that share a key head lie end to end in a tile's rows. A loop that read their mask and
+    # shifts from where those come would divide each index, and a CPU would not vectorise it.
+    apart: Any = (
+        unfused if on_cpu and heads > kv_heads and not tiling.fused else lambda function: function
+    )
 
     def block_gradients(group: Group, columns: Run, gradients: tuple[Any, ...]) -> tuple[Any, ...]:
         k_block, scale_left = _scaled(group.of_keys(k, columns), scale)
@@ -181,7 +188,8 @@ def backward(
 
         def accumulate(rows: Run, sums: tuple[Any, ...]) -> tuple[Any, ...]:
             dq, dk, dv, dbias = sums
-            addend = visibility.addend(group, rows, columns, wide).mT
+            addend = visibility.addend(group, rows, columns, wide)
+            addend = lax.collapse(apart(group.keys_first)(addend), 2)
             q_tile, g_tile = group.of_queries(q, rows), group.of_queries(g, rows)
             k_tile, v_tile, k_t = k_block, v_block, k_transposed
             if visibility.has_padding:
@@ -190,13 +198,16 @@ def backward(
                 k_tile, v_tile = _zeroed((k_tile, v_tile), seen)
                 k_t = in_memory(jnp.where(seen.mT, k_t, 0))
 
+            def per_query(x: Array) -> Array:
+                return _fusing(apart(jnp.copy)(group.per_query(x, rows)), tiling)
+
             scores = product(k_tile, q_tile, transposed=True)
             scores = scores * scale_left + addend
             for shift in shifts:
-                scores -= _fusing(group.per_query(shift, rows), tiling)
+                scores -= per_query(shift)
             weights = jnp.exp(scores)
             d_weights = product(v_tile, g_tile, transposed=True)
-            d_scores = weights * (d_weights - _fusing(group.per_query(delta, rows), tiling))
+            d_scores = weights * (d_weights - per_query(delta))
 
             dq_tile = _fusing(product(k_t, d_scores), tiling)
             if bias is not None:

@@ -179,6 +179,19 @@ class Group:
         """`[batch, head, query]` to `[matrix, 1, row]`."""
         return cut(x, self.examples, self.heads, rows).reshape(self.size, 1, -1)
 
+    def by_matrix(self, x: Array) -> Array:
+        """`[#example, #head, query, column]` to `[#matrix, head, query, column]`."""
+        stacked = self.heads.size // self.kv_heads.size
+        leading = (1, stacked) if x.shape[:2] == (1, 1) else (self.examples.size, self.heads.size)
+        return jnp.broadcast_to(x, leading + x.shape[2:]).reshape(-1, stacked, *x.shape[2:])
+
+    def keys_first(self, x: Array) -> Array:
+        """As `by_matrix`, to `[#matrix, column, head, query]`."""
+        if x.shape[:2] != (1, 1):
+            return self.by_matrix(x).transpose(0, 3, 1, 2)
+        # XLA would fold a later transpose into the layout.
+        return jnp.repeat(x[0].mT[:, :, None], self.heads.size // self.kv_heads.size, axis=2)
+
     def by_head(self, x: Array, length: int) -> Array:
         """`[matrix, row, depth]` to `[example, head, length, depth]`."""
         return x.reshape(self.examples.size, -1, length, x.shape[2])
@@ -216,7 +229,7 @@ class Visibility:
 
     def addend(
         self, group: Group, rows: Run, columns: Run, dtype: Any
-    ) -> Float[Array, "#matrix row column"]:
+    ) -> Float[Array, "#example #head query column"]:
         """What to add to a tile's scores: −∞ where hidden, else the bias."""
         start, stop = (cut(x, group.examples, rows)[:, None, :, None] for x in self.ranges[:2])
         if rows.fresh is not None:
@@ -233,13 +246,7 @@ class Visibility:
         if self.mask is not None:
             visible &= cut(self.mask, *where)
         bias = 0 if self.bias is None else cut(self.bias, *where)
-        addend = jnp.where(visible, bias, -jnp.inf).astype(dtype)
-
-        examples, heads = group.examples.size, group.heads.size
-        if addend.shape[:2] == (1, 1):
-            examples, heads = 1, heads // group.kv_heads.size
-        addend = jnp.broadcast_to(addend, (examples, heads, rows.size, columns.size))
-        return addend.reshape(-1, rows.size * group.heads.size // group.kv_heads.size, columns.size)
+        return jnp.where(visible, bias, -jnp.inf).astype(dtype)
 
     def _unmasked(
         self, group: Group, rows: Run | None, columns: Run | None
