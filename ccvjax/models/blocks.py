@@ -13,8 +13,7 @@ from jaxtyping import Array, Float
 
 import ccvjax as cx
 from ccvjax import layers as L
-from ccvjax.models.rotary import Rotary
-from ccvjax.models.tokens import Tokens
+from ccvjax.models.tokens import Cache, Tokens
 
 ACTIVATIONS: dict[str, Callable[[], cx.Layer]] = {
     "silu": L.Swish,
@@ -117,22 +116,35 @@ class SelfAttention(cx.Layer):
         if self.norm_epsilon is not None:
             q = L.RMSNorm(self.norm_epsilon, name="query_norm")(q)
             k = L.RMSNorm(self.norm_epsilon, name="key_norm")(k)
-        options = {}
-        if tokens is not None:
-            options = tokens.visibility()
-            if tokens.rotation is not None:
-                q, k = tokens.rotation(q), tokens.rotation(k)
-            if tokens.cache is not None:
-                k, v = self._cached("keys", k, tokens), self._cached("values", v, tokens)
+        if tokens and tokens.rotation:
+            q, k = tokens.rotation(q), tokens.rotation(k)
         attend = L.Attention(causal=tokens is not None, window=self.window, dropout=self.dropout)
-        y = attend(q, k, v, **options)
+        if tokens and tokens.cache:
+            y = self._with_cache(attend, q, k, v, tokens.cache)
+        else:
+            y = attend(q, k, v, segment_ids=tokens and tokens.documents)
         if self.gated:
             y *= L.Sigmoid()(in_heads("gate", self.heads))
         return L.Dense(x.shape[-1], self.output_bias, name="output")(jax.lax.collapse(y, 2))
 
     @nn.nowrap
-    def _cached(self, name: str, new: Array, tokens: Any) -> Array:
-        shape = (len(new), tokens.cache.size, *new.shape[2:])
-        held = self.variable("cache", name, jnp.zeros, shape, new.dtype)
-        held.value = jax.lax.dynamic_update_slice_in_dim(held.value, new, tokens.cache.filled, 1)
-        return held.value
+    def _with_cache(self, attend: L.Attention, q: Array, k: Array, v: Array, cache: Cache) -> Array:
+        """Each key head counts as an example, so that its keys lie together in the cache."""
+        batch, length, _, size = q.shape
+
+        def apart(x: Array) -> Array:
+            x = x.reshape(batch, length, self.kv_heads, -1, size)
+            return jax.lax.collapse(x.swapaxes(1, 2), 0, 2)
+
+        def stored(name: str, new: Array) -> Array:
+            shape = (len(new), cache.size, 1, size)
+            held = self.variable("cache", name, jnp.zeros, shape, new.dtype)
+            held.value = jax.lax.dynamic_update_slice_in_dim(held.value, new, cache.filled, 1)
+            return held.value
+
+        start = jnp.repeat(cache.start, self.kv_heads)[:, None]
+        slots = cache.filled + jnp.arange(length), jnp.arange(cache.size)
+        is_text = tuple((x >= start).astype(int) for x in slots)
+        k, v = stored("keys", apart(k)), stored("values", apart(v))
+        y = attend(apart(q), k, v, segment_ids=is_text, q_offset=cache.filled)
+        return y.reshape(batch, self.kv_heads, *y.shape[1:]).swapaxes(1, 2).reshape(q.shape)

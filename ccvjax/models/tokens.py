@@ -32,13 +32,6 @@ class Tokens(NamedTuple):
     cache: Cache | None = None
     rotation: Rotation | None = None
 
-    def visibility(self) -> dict[str, Any]:
-        """The options of causal attention."""
-        if self.cache is None:
-            return {"segment_ids": self.documents}
-        is_text = jnp.arange(self.cache.size) >= self.cache.start[:, None]
-        return {"segment_ids": (self.documents, is_text.astype(int)), "q_offset": self.cache.filled}
-
 
 def located(ids: Any, segment_ids: Any, positions: Any, cache: Cache | None) -> Tokens:
     """Checks a language model's inputs. A document is a run of equal `segment_ids`."""
@@ -50,7 +43,7 @@ def located(ids: Any, segment_ids: Any, positions: Any, cache: Cache | None) -> 
             raise ValueError("A cache cannot be combined with segment_ids or positions.")
         preceding = index + cache.filled - cache.start[:, None]
         real, preceding = preceding >= 0, jnp.maximum(preceding, 0)
-        return Tokens(preceding, preceding, real, real.astype(int), cache)
+        return Tokens(preceding, preceding, real, cache=cache)
 
     tokens = Tokens(index, index)
     if segment_ids is not None:

@@ -126,7 +126,7 @@ def test_sizes_that_fit_no_tile(backend, depth):
     check(backend, *operands(queries=77, heads=3, depth=depth), causal=True)
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(1, 600), (3, 300)])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 600), (3, 300), (2, 100)])
 def test_decoding_from_a_cache(queries, keys):
     """Nearly empty and nearly full, with clean slots and then with NaN in the unfilled ones."""
     q, k, v = operands(batch=2, queries=queries, keys=keys, heads=4, kv_heads=2, depth=16, value=5)

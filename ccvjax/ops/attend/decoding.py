@@ -6,47 +6,91 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, Bool, Float
 
-from ccvjax.ops.attend import tiled
+from ccvjax.ops.arrays import widen
 from ccvjax.ops.attend.reference import softmax, visible_pairs
+from ccvjax.ops.attend.tiled import in_memory, product
+from ccvjax.ops.attend.tiles import Run, cut, put, sweep
 from ccvjax.ops.sharding import varying_like
+from ccvjax.tiling.key_ranges import span
 
 # Every head is multiplied with every key head, which is free only while memory is the limit.
 MOST_ROWS = 64
-# Tiles copy what they read. They win only in a long cache of which less than this share is seen.
-LONG_CACHE, SPARSE = 512, 1 / 8
+# The keys in a block. One block is copied in less time than a product in place takes to start.
+BLOCK = 128
+# Blocks copy what they read. They win where less than this share of the cache is in use.
+SPARSE = 0.4
+
+Visible = Bool[Array, "#batch #head query key"]
 
 
 @functools.partial(jax.jit, static_argnames="scale")
 def attend(*args: Any, scale: float) -> Array:
-    """Two plain products with the cache as it lies, `[key, kv_head · depth]`, and no copy of it.
-
-    A query is spread over the width of all key heads, with zeros outside its own. A NaN in the
-    padding or in another head would then reach the result, so the tiles redo a call that has one.
-    """
+    """A NaN in the padding would reach the result in place, so blocks redo a call that has one."""
     q, k, v, sinks, bias, mask, pattern = args
+    keys = k.shape[1]
+    visible = visible_pairs(pattern, mask, bias, q.shape[1], keys)
+
+    def weigh(scores: Float[Array, "batch head query key"]) -> Array:
+        return softmax(scores * scale + (0 if bias is None else bias), visible, sinks)
+
+    start, stop = span(visible.any((0, 1, 2)))
+    in_blocks = functools.partial(_in_blocks, q, k, v, weigh, visible, start, stop)
+    if keys <= BLOCK:
+        return in_blocks()
+    # Outside a conditional, XLA would fuse the cache's update into each read, and copy the cache.
+    undone = varying_like(jnp.full((*q.shape[:3], v.shape[3]), jnp.nan, q.dtype), q)
+    in_place = functools.partial(_in_place, q, k, v, weigh)
+    out = lax.cond(stop - start >= SPARSE * keys, in_place, lambda: undone)
+    return lax.cond(jnp.isfinite(out).all(), lambda: out, in_blocks)
+
+
+def _in_place(q: Array, k: Array, v: Array, weigh: Any) -> Array:
+    """Two plain products with the cache as it lies, `[key, kv_head · depth]`.
+
+    A query is spread over the width of all key heads, with zeros outside its own.
+    """
     batch, queries, heads, _ = q.shape
     _, keys, kv_heads, value = v.shape
-    visible = visible_pairs(pattern, mask, bias, queries, keys)
     own = (jnp.arange(heads)[:, None] * kv_heads // heads == jnp.arange(kv_heads))[:, None, :, None]
+    rows = jnp.where(own, q.swapaxes(1, 2)[:, :, :, None], 0).reshape(batch, heads * queries, -1)
+    scores = product(k.reshape(batch, keys, -1), in_memory(rows.mT))
+    weights = weigh(in_memory(scores).mT.reshape(batch, heads, queries, keys))
+    out = product(in_memory(weights.reshape(batch, -1, keys)), v.reshape(batch, keys, -1))
+    out = jnp.where(own, out.reshape(batch, heads, queries, kv_heads, value), 0).sum(3)
+    return out.swapaxes(1, 2).astype(q.dtype)
 
-    def in_place() -> Array:
-        rows = jnp.where(own, q.swapaxes(1, 2)[:, :, :, None], 0).reshape(
-            batch, heads * queries, -1
-        )
-        scores = tiled.product(k.reshape(batch, keys, -1), tiled.in_memory(rows.mT))
-        scores = tiled.in_memory(scores).mT.reshape(batch, heads, queries, keys) * scale
-        weights = softmax(scores if bias is None else scores + bias, visible, sinks)
-        weights = tiled.in_memory(weights.reshape(batch, -1, keys))
-        out = tiled.product(weights, v.reshape(batch, keys, -1))
-        out = jnp.where(own, out.reshape(batch, heads, queries, kv_heads, value), 0).sum(3)
-        return out.swapaxes(1, 2).astype(q.dtype)
 
-    if keys < LONG_CACHE:
-        out = in_place()
-    else:
-        undone = varying_like(jnp.full((batch, queries, heads, value), jnp.nan, q.dtype), q)
-        out = lax.cond(visible.any((0, 1, 2)).mean() >= SPARSE, in_place, lambda: undone)
-    in_tiles = functools.partial(tiled.forward, *args, scale=scale, on_cpu=True)
-    return lax.cond(jnp.isfinite(out).all(), lambda: out, lambda: in_tiles()[0])
+def _in_blocks(
+    q: Array, k: Array, v: Array, weigh: Any, visible: Visible, start: Array, stop: Array
+) -> Array:
+    """Copies the keys from `start` to `stop` a block at a time, head by head, then the values."""
+    batch, queries, heads, depth = q.shape
+    _, keys, kv_heads, value = v.shape
+    matrices, size = batch * kv_heads, min(BLOCK, keys)
+    rows = q.swapaxes(1, 2).reshape(matrices, -1, depth)
+    by_key_head = (len(visible), min(visible.shape[1], kv_heads), -1, keys)
+    seen = visible.reshape(by_key_head).any(2)
+
+    def over_blocks(step: Any, width: int) -> Array:
+        zeros = varying_like(jnp.zeros((*rows.shape[:2], width), widen(q).dtype), q)
+        if size == keys:
+            return step(Run(0, size, 0), zeros)
+        return sweep(step, start, stop, size, keys, zeros)
+
+    def block_of(x: Array, run: Run, used: Any = True) -> Array:
+        block = jnp.where(used, cut(x, None, run).swapaxes(1, 2), 0)
+        return in_memory(block).reshape(matrices, size, -1)
+
+    def score(run: Run, scores: Array) -> Array:
+        return put(scores, product(rows, block_of(k, run), transposed=True), None, None, run)
+
+    def accumulate(run: Run, out: Array) -> Array:
+        used = cut(seen, None, None, run) & (run.indices() >= run.fresh)
+        return out + product(cut(weights, None, None, run), block_of(v, run, used[..., None]))
+
+    scores = over_blocks(score, keys)
+    weights = weigh(scores.reshape(batch, heads, queries, keys)).reshape(scores.shape)
+    out = over_blocks(accumulate, value).reshape(batch, heads, queries, value)
+    return jnp.where(visible.any(3)[..., None], out, 0).swapaxes(1, 2).astype(q.dtype)
