@@ -6,7 +6,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from ccvjax.tiling.runs import Runs, row_tiles, tiles_by_expert
+from ccvjax.tiling.runs import BAD_EXPERT, Runs, row_tiles, tiles_by_expert
 
 ROWS, EXPERTS, SIZE = 96, 4, 16
 
@@ -24,6 +24,8 @@ def schedules(counts, experts, align):
 def test_tiles_serve_each_row_once_with_its_own_expert(align, runs):
     experts, counts = np.int32(runs).T
     expected = np.append(np.repeat(experts, counts.clip(0)), [-1] * ROWS)[:ROWS]
+    if counts.min() < 0 or counts.sum() > ROWS:
+        expected[:] = BAD_EXPERT
     in_order, by_expert, bounds = jax.device_get(schedules(counts, experts, align))
 
     def rows(tiles, first, last):
