@@ -1,4 +1,4 @@
-"""ROI align and non-maximum suppression against torchvision, on a CPU or a GPU."""
+"""ROI align and non-maximum suppression against torchvision."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -12,10 +12,6 @@ import torchvision
 
 from benchmarks.harness import OURS, Case, lazy
 from ccvjax import ops
-from ccvjax.pallas.requirements import AMPERE_AND_LATER, gpu_obstacle
-
-ON_GPU = jax.default_backend() == "gpu"
-DEVICE = "cuda" if ON_GPU else "cpu"
 
 
 def roi_case(
@@ -28,7 +24,6 @@ def roi_case(
     bins: int = 7,
     ratio: int | None = None,
     backward: bool = True,
-    dtype: str = "float32",
 ) -> Case:
     """Boxes whose `sides` are the given fractions of square maps."""
 
@@ -44,19 +39,17 @@ def roi_case(
             random.integers(images, size=boxes, dtype=np.int32),
         )
 
-    def ours(backend: str | None) -> Callable[[], Any]:
+    def ours() -> Callable[[], Any]:
         def step(features: Any, cotangent: Any, corners: Any, image: Any) -> Any:
-            options = {"image_index": image, "sampling_ratio": ratio, "backend": backend}
+            options: Any = {"image_index": image, "sampling_ratio": ratio}
             pooled, pull = jax.vjp(lambda x: ops.roi_align(x, corners, bins, **options), features)
             return (pooled, *pull(cotangent)) if backward else pooled
 
-        args = [jnp.asarray(x, dtype) for x in data()[:2]] + [jnp.asarray(x) for x in data()[2:]]
-        return functools.partial(jax.jit(step), *args)
+        return functools.partial(jax.jit(step), *map(jnp.asarray, data()))
 
     def theirs() -> Callable[[], Any]:
-        # Channels first in memory, which is what its kernels read. It takes boxes in the maps'
-        # type, and bfloat16 cannot hold them, so it always runs in float32.
-        features, cotangent, corners, image = (torch.tensor(x, device=DEVICE) for x in data())
+        # Channels first in memory, which is what its kernels read.
+        features, cotangent, corners, image = map(torch.tensor, data())
         features, cotangent = (x.permute(0, 3, 1, 2).contiguous() for x in (features, cotangent))
         features.requires_grad_(backward)
         rois = torch.hstack([image[:, None], corners])
@@ -68,15 +61,12 @@ def roi_case(
 
         return step
 
-    contenders = {OURS: lazy(lambda: ours(None)), "torchvision": lazy(theirs)}
-    if ON_GPU and not gpu_obstacle(AMPERE_AND_LATER):
-        contenders |= {OURS: lazy(lambda: ours("pallas")), "our xla": lazy(lambda: ours("xla"))}
     name = (
         f"roi_align {'forward+backward' if backward else 'forward'}, {boxes} boxes of "
-        f"{sides[0]:.0%}-{sides[1]:.0%}, {images}x{size}x{size}x{channels} {dtype}, "
+        f"{sides[0]:.0%}-{sides[1]:.0%}, {images}x{size}x{size}x{channels}, "
         f"{bins}x{bins} bins, {f'{ratio} samples' if ratio else 'adaptive'}"
     )
-    return Case(name, contenders, 1e-3 if dtype == "float32" else 2e-2)
+    return Case(name, {OURS: lazy(ours), "torchvision": lazy(theirs)})
 
 
 def nms_case(boxes: int, crowding: str, field: float) -> Case:
@@ -91,8 +81,8 @@ def nms_case(boxes: int, crowding: str, field: float) -> Case:
         return functools.partial(select, jnp.asarray(corners), jnp.asarray(scores))
 
     def theirs() -> Callable[[], Any]:
-        args = [torch.tensor(x, device=DEVICE) for x in (corners, scores)]
-        unused = torch.full((boxes - len(torchvision.ops.nms(*args, 0.5)),), -1, device=DEVICE)
+        args = [torch.tensor(x) for x in (corners, scores)]
+        unused = torch.full((boxes - len(torchvision.ops.nms(*args, 0.5)),), -1)
         return lambda: torch.cat([torchvision.ops.nms(*args, 0.5), unused])
 
     return Case(
@@ -101,12 +91,6 @@ def nms_case(boxes: int, crowding: str, field: float) -> Case:
 
 
 def cases() -> Iterator[Case]:
-    if ON_GPU:
-        for dtype in ("float32", "bfloat16"):
-            for boxes, bins in ((1000, 7), (4000, 7), (1000, 14)):
-                for backward in (False, True):
-                    options: Any = {"bins": bins, "backward": backward, "dtype": dtype}
-                    yield roi_case(boxes, 200, 256, (0.02, 0.2), images=2, **options)
     yield roi_case(256, 100, 256, (0.05, 0.5), backward=False)
     yield roi_case(256, 100, 256, (0.05, 0.5))
     yield roi_case(500, 50, 128, (0.05, 0.5), images=2)

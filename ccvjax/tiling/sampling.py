@@ -147,17 +147,24 @@ def taps(
     Adaptive samples touch every pixel of a span, so each pixel is one term. Fixed samples may lie
     far apart, so each is two terms. Terms past the last repeat a pixel with weight 0.
     """
+    if not ratio:
+        return run_taps(samples, tap, ratio)
+    samples = Samples(*(field[..., None] for field in samples))
+    position = jnp.clip(samples.first + tap // 2 * samples.step, 0, samples.size - 1)
+    pixel = jnp.floor(position).astype(jnp.int32) + tap % 2
+    weight = (1 - jnp.abs(position - pixel)) * samples.share
+    weight = jnp.where(tap < tap_count(samples, ratio), weight, 0)
+    return jnp.clip(jnp.minimum(pixel, bin_spans(samples)[1] - 1), 0), weight
+
+
+def run_taps(
+    samples: Samples, tap: Int[Array, " tap"], ratio: int | None
+) -> tuple[Int[Array, "*shape tap"], Float[Array, "*shape tap"]]:
+    """As `taps`, with one term for each pixel of a span however the samples lie."""
     samples = Samples(*(field[..., None] for field in samples))
     low, high = bin_spans(samples)
-    if ratio:
-        position = jnp.clip(samples.first + tap // 2 * samples.step, 0, samples.size - 1)
-        pixel = jnp.floor(position).astype(jnp.int32) + tap % 2
-        weight = (1 - jnp.abs(position - pixel)) * samples.share
-    else:
-        pixel = low + tap
-        weight = weights(samples, pixel, ratio)
-    weight = jnp.where(tap < tap_count(samples, ratio), weight, 0)
-    return jnp.clip(jnp.minimum(pixel, high - 1), 0), weight
+    weight = jnp.where(low + tap < high, weights(samples, low + tap, ratio), 0)
+    return jnp.clip(jnp.minimum(low + tap, high - 1), 0), weight
 
 
 def bins_by_band(samples: Samples, size: int, width: int) -> Bands:

@@ -22,6 +22,7 @@ from tests.support.checks import (
 )
 from tests.support.kernels import (
     GPU,
+    ON_GPU,
     REFERENCE,
     TPU,
     XLA,
@@ -59,6 +60,7 @@ def expected(
 ):
     """The result, and each map's gradient under the cotangent of `value_and_gradients`."""
     cotangent = normal(7, len(boxes), *output_size, maps[0].shape[-1])
+    cotangent = np.float64(cotangent.astype(maps[0].dtype))
     pooled, gradients = [], [np.zeros(x.shape) for x in maps]
     level = [0] * len(boxes) if level is None else level
     for box, n, k, g in zip(np.float64(boxes), image_index, level, cotangent, strict=True):
@@ -124,6 +126,27 @@ def test_kernels_take_many_boxes_and_several_blocks_of_channels(backend):
     boxes = np.full((34, 4), 3.0)
     boxes[[0, 7, 29, 30, 31, 33]] = np.random.default_rng(0).uniform(0.1, 0.6, (6, 4))
     check(backend, [normal(0, 1, 3, 4, 384)], boxes, (1, 1), image_index=[0] * 34, **CCV)
+
+
+@pytest.mark.skipif(not ON_GPU, reason="too slow to interpret")
+@every_backend(XLA, GPU)
+@pytest.mark.parametrize(
+    ("dtype", "tolerance", "channels", "output_size", "sampling_ratio"),
+    [
+        (jnp.float32, 1e-4, 256, (7, 7), None),
+        (jnp.float32, 1e-4, 72, (5, 9), 3),
+        (jnp.bfloat16, 1e-2, 512, (14, 14), 2),
+        (jnp.float16, 2e-3, 384, (3, 2), None),
+    ],
+)
+def test_a_detector_on_a_card_equals_a_loop_over_samples(
+    backend, dtype, tolerance, channels, output_size, sampling_ratio
+):
+    maps = [normal(size, 3, size, size + 5, channels, dtype=dtype) for size in (49, 25, 13)]
+    image_index, level = np.random.default_rng(0).integers(3, size=(2, 150))
+    options = {"level": level, "spatial_scale": [1, 0.5, 0.25], "sampling_ratio": sampling_ratio}
+    boxes = random_boxes(0, 150, 50)
+    check(backend, maps, boxes, output_size, tolerance, image_index=image_index, **options)
 
 
 @every_backend(TPU)

@@ -46,7 +46,7 @@ def test_the_tpu_kernels_lower(detector):
 @pytest.mark.parametrize("detector", DETECTORS)
 def test_the_gpu_kernels_compile_for_an_h100(detector):
     step, *args = detector_step(*detector)
-    assert_compiles_for_h100(step, *args, kernels=1 + len(args[0]))
+    assert_compiles_for_h100(step, *args, kernels=2)
 
 
 def test_four_h100s_each_keep_to_their_own_images():
