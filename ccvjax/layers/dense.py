@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from ccvjax import context
 from ccvjax.layers.base import Layer, fan_in_uniform
-from ccvjax.ops.matmul import matmul
+from ccvjax.ops.matmul import matmul, times_kernel
 
 __all__ = ["Dense"]
 
@@ -21,11 +21,12 @@ class Projection(NamedTuple):
     bias: Array | None
 
 
-def project(x: Array, kernel: Array, bias: Array | None) -> Array:
+def project(x: Array, kernel: Array, bias: Array | None, is_transposed: bool = False) -> Array:
     """`x @ kernel + bias` in the type of `x`, noted so that its consumer can fuse with it."""
     # With several batch axes, XLA would copy the gradient into another layout for the kernel's.
     keeps_axes = x.ndim <= 2 or jax.typeof(x).sharding.mesh.explicit_axes
-    y = matmul(x if keeps_axes else jax.lax.collapse(x, 0, -1), kernel, bias)
+    product = matmul if is_transposed else times_kernel
+    y = product(x if keeps_axes else jax.lax.collapse(x, 0, -1), kernel, bias)
     y = y.reshape(*x.shape[:-1], kernel.shape[1])
     return context.note_origin(y, Projection(x, kernel, bias))
 

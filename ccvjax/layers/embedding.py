@@ -55,7 +55,7 @@ class Embedding(Layer):
     def _attend(self, x: Float[Array, "*batch features"]) -> Float[Array, "*batch vocab"]:
         if x.shape[-1:] != (self.features,):
             raise ValueError(f"attend needs {self.features} features on the last axis.")
-        return project(self.cast(x), self._table().T, None)
+        return project(self.cast(x), self._table().T, None, is_transposed=True)
 
     @nn.nowrap
     def _table(self) -> Array:

@@ -3,8 +3,10 @@
 import math
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
+from ccvjax import context
 from ccvjax.ops.arrays import narrow
 from ccvjax.ops.derivatives import Args, with_gradient
 from ccvjax.ops.dispatch import Lowering, dispatch
@@ -12,6 +14,8 @@ from ccvjax.ops.products import is_widened, summed_outer_products, transposed, w
 
 # With fewer rows, rounding a float32 kernel takes longer than the narrower product saves.
 _ROWS_WORTH_ROUNDING = 64
+# The elements from which a kernel is worth reading in halves.
+_LARGE_KERNEL = 2**18
 
 
 def matmul(
@@ -28,6 +32,30 @@ def matmul(
     else:
         y = _in_bfloat16(a, b, is_stack)
     return narrow(y if bias is None else y + bias.astype(y.dtype), a.dtype)
+
+
+def times_kernel(
+    x: Float[Array, "*batch k"], kernel: Float[Array, "k n"], bias: Array | None
+) -> Float[Array, "*batch n"]:
+    """`matmul` with a kernel that lies in memory as it is indexed, and so can be cut for free."""
+    is_vector = x.shape[:-1] == (1,) and x.dtype.itemsize <= 4 and len(kernel) % 2 == 0
+    is_large = kernel.dtype == jnp.float32 and kernel.size >= _LARGE_KERNEL
+    if not (is_vector and is_large) or context.platform() != "cpu" or context.is_training():
+        return matmul(x, kernel, bias)
+    lowerings = [
+        Lowering("xla", "two halves", _in_halves),
+        Lowering("reference", "dot", jnp.matmul),
+    ]
+    y = dispatch("matmul", lowerings, (x, kernel), backend=None)
+    return narrow(y if bias is None else y + bias.astype(y.dtype), x.dtype)
+
+
+def _in_halves(x: Float[Array, "1 k"], kernel: Float[Array, "k n"]) -> Float[Array, "1 n"]:
+    """XLA's own loop for one vector reads memory at two thirds of the speed of a batch of two."""
+    first, second = lax.optimization_barrier(
+        x.reshape(2, 1, -1) @ kernel.reshape(2, -1, kernel.shape[1])
+    )
+    return first + second
 
 
 def _in_bfloat16(a: Array, b: Array, is_stack: bool) -> Array:

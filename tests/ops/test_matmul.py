@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ccvjax as cx
-from ccvjax.ops.matmul import matmul
+from ccvjax.ops.matmul import matmul, times_kernel
 from tests.support.checks import assert_close, normal, value_and_gradients
 
 
@@ -34,3 +34,13 @@ def test_the_reference_has_forward_mode():
     with cx.backend("reference"):
         slope = jax.jit(lambda x: jax.jvp(matmul, (x, x), (x, x))[1])(x)
     assert slope.tolist() == [[36, 36], [36, 36]]
+
+
+@pytest.mark.parametrize("inputs", [514, 513])
+def test_one_vector_times_a_large_kernel(inputs):
+    x, kernel, bias = normal(0, 1, inputs), normal(1, inputs, 515), normal(2, 515)
+
+    y, gradients = value_and_gradients(times_kernel, x, kernel, bias)
+
+    g = normal(7, 1, 515)
+    assert_close((y, *gradients), (x @ kernel + bias, g @ kernel.T, x.T @ g, g[0]))
