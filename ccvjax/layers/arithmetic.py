@@ -241,7 +241,7 @@ class Matmul(Layer):
             )
         require_broadcast(left.shape[:-2], right.shape[:-2], what="leading axes")
         if self.precision is None and left.dtype == right.dtype:
-            y = matmul(left, right)
+            y = matmul(left, right, is_transposed=self.transpose_b)
         else:
             y = jnp.matmul(left, right, precision=self.precision)
         return y[0] if a.ndim == 1 and y.ndim == 2 and not self.transpose_a else y

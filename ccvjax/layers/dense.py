@@ -1,5 +1,6 @@
 """The fully connected layer."""
 
+import functools
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -25,7 +26,7 @@ def project(x: Array, kernel: Array, bias: Array | None, is_transposed: bool = F
     """`x @ kernel + bias` in the type of `x`, noted so that its consumer can fuse with it."""
     # With several batch axes, XLA would copy the gradient into another layout for the kernel's.
     keeps_axes = x.ndim <= 2 or jax.typeof(x).sharding.mesh.explicit_axes
-    product = matmul if is_transposed else times_kernel
+    product = functools.partial(matmul, is_transposed=True) if is_transposed else times_kernel
     y = product(x if keeps_axes else jax.lax.collapse(x, 0, -1), kernel, bias)
     y = y.reshape(*x.shape[:-1], kernel.shape[1])
     return context.note_origin(y, Projection(x, kernel, bias))

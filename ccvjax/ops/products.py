@@ -1,5 +1,6 @@
 """Matrix products that are summed in at least float32, in the forms that XLA runs well."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -20,14 +21,14 @@ def is_widened(a: Array) -> bool:
     """Whether XLA would take a product of `a` in float32, unless it has one exact form.
 
     Before jax 0.12 the CPU's bfloat16 instructions serve only a product with a float32 result,
-    more than one row, and neither side transposed.
+    more than one row and column, and neither side transposed.
     """
     is_old = jax.__version_info__ < (0, 12)
     return a.dtype == jnp.bfloat16 and is_old and context.platform() == "cpu"
 
 
 def transposed(x: Array) -> Array:
-    """`x.mT` as the operand of a product. Where it would be widened, it is copied in that order."""
+    """`x.mT` for the products of a loop. If they need it in that order, it is copied just once."""
     if not is_widened(x):
         return x.mT
     # With its own shape, the array would still be free to take any layout.
@@ -36,10 +37,16 @@ def transposed(x: Array) -> Array:
 
 def wide_matmul(a: Array, b: Array) -> Array:
     """`a @ b` with both operands in the type of `a`, given in at least float32."""
-    if is_widened(a) and a.shape[:-1] == (1,) and b.ndim == 2:
+    b, wide = b.astype(a.dtype), jnp.promote_types(a.dtype, jnp.float32)
+    product = functools.partial(jnp.matmul, preferred_element_type=wide)
+    if not is_widened(a):
+        return product(a, b)
+    if a.shape[:-1] == (1,) and b.ndim == 2:
         return wide_matmul(jnp.concatenate([a, a]), b)[:1]
-    wide = jnp.promote_types(a.dtype, jnp.float32)
-    return jnp.matmul(a, b.astype(a.dtype), preferred_element_type=wide)
+    if b.shape[1:] == (1,) and a.ndim == 2:
+        return wide_matmul(a, jnp.hstack([b, b]))[:, :1]
+    # A transpose of the result would be folded in too, and leave a product that fails to run.
+    return unfused(product)(a, b)
 
 
 def summed_outer_products(a: Float[Array, "*rows m"], b: Array) -> Float[Array, "m n"]:
@@ -48,7 +55,7 @@ def summed_outer_products(a: Float[Array, "*rows m"], b: Array) -> Float[Array, 
     rows, m = left.shape
     n = b.size // rows if rows else b.shape[-1]
     if is_widened(a) and 16 * n <= m:
-        return wide_matmul(transposed(b.reshape(rows, n).astype(a.dtype)), left).T
+        return wide_matmul(b.reshape(rows, n).T.astype(a.dtype), left).T
     if m * n <= NARROW_PRODUCT:
         return unfused(lambda a, b: wide_matmul(a.T, b.reshape(rows, n)))(left, b)
     # XLA's CPU back end would fold the transpose into a product of half the speed, in float32.

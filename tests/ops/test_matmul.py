@@ -5,6 +5,7 @@ import pytest
 
 import ccvjax as cx
 from ccvjax.ops.matmul import matmul, times_kernel
+from ccvjax.ops.products import wide_matmul
 from tests.support.checks import assert_close, normal, value_and_gradients
 
 
@@ -27,6 +28,24 @@ def test_bfloat16_products_and_their_gradients(left, right, stored):
     assert [x.dtype for x in (y, *gradients)] == [jnp.bfloat16, jnp.bfloat16, stored, np.float32]
     expected = a64 @ b64 + normal(2, 3), g @ b64.mT, a64.mT @ g, g.reshape(-1, 3).sum(0)
     assert_close((y, *gradients), expected, 3e-2)
+
+
+def test_a_bfloat16_product_may_be_transposed_afterwards():
+    a, b = (normal(seed, 2, 40, 40, dtype=jnp.bfloat16) for seed in (0, 1))
+
+    def both(a, b):
+        return wide_matmul(a[0], b[0]).T, jax.vmap(wide_matmul)(a, b).mT
+
+    expected = (np.float64(a) @ np.float64(b)).mT
+    assert_close(jax.jit(both)(a, b), (expected[0], expected))
+
+
+def test_one_row_against_a_transposed_table():
+    x, table = normal(0, 1, 40, dtype=jnp.bfloat16), normal(1, 50, 40, dtype=jnp.bfloat16)
+    y, gradients = value_and_gradients(lambda x, t: matmul(x, t.T, is_transposed=True), x, table)
+
+    x, table, g = map(np.float64, (x, table, normal(7, 1, 50, dtype=jnp.bfloat16)))
+    assert_close((y, *gradients), (x @ table.T, g @ table, g.T @ x), 2e-2)
 
 
 def test_the_reference_has_forward_mode():

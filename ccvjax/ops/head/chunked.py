@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from ccvjax.ops.products import wide_matmul
+from ccvjax.ops.arrays import narrow
+from ccvjax.ops.products import is_widened, transposed, wide_matmul
 from ccvjax.ops.sharding import varying_like
 
 # Every chunk reads the kernel and adds to its gradient, so short chunks are slow. Between these
@@ -53,6 +54,7 @@ def losses_and_gradients(
     """The losses, and the gradients of `Σ weights · losses` for hidden, kernel and bias."""
     kernel = kernel.astype(hidden.dtype)
     classes = kernel.shape[1]
+    back = transposed(kernel) if is_widened(kernel) else None
     wide = jnp.promote_types(hidden.dtype, jnp.float32)
 
     def chunk(totals: Any, rows: Array, ids: Array, weights: Array) -> tuple[Any, Any]:
@@ -66,8 +68,8 @@ def losses_and_gradients(
         exps = exps.at[jnp.arange(len(ids)), ids].add(
             (smoothing - 1) * total, mode="promise_in_bounds", unique_indices=True
         )
-        exps = exps.astype(rows.dtype)
-        to_rows = wide_matmul(exps, kernel.T) * scale
+        exps = narrow(exps, rows.dtype)
+        to_rows = wide_matmul(exps, kernel.T if back is None else back) * scale
         # A product runs faster on a left side that is already transposed in memory.
         left = lax.optimization_barrier((rows * scale).T.astype(rows.dtype))
         if bias is not None:

@@ -113,9 +113,8 @@ def _backward(args: Args, residuals: Any, cotangent: Any, *, reverse: bool) -> A
     # Always 1, but known only after the loop. Without it XLA would transpose both inputs early,
     # and keep the copies alive throughout.
     one = (jnp.isnan(dc[0, 0]) | (dc[0, 0] <= jnp.inf)).astype(x.dtype)
-    to_x = wide_matmul(d_gates.astype(x.dtype), transposed(input_kernel.astype(x.dtype)))
     return (
-        to_x.swapaxes(0, 1),
+        wide_matmul(d_gates.astype(x.dtype), input_kernel.T).swapaxes(0, 1),
         None,
         dh,
         dc,
