@@ -17,6 +17,8 @@ WORKSPACE_PIECE = 30 * 2**20
 _OPTIONS = {
     # The default order of jax 0.10 runs recomputation early, which undoes all that it saves.
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    # Exponentials and their like run twice as fast on a CPU with vectors this wide.
+    "xla_cpu_prefer_vector_width": 512,
 }
 # What the user has set for the whole process stays as they set it.
 OPTIONS = {name: x for name, x in _OPTIONS.items() if name not in os.environ.get("XLA_FLAGS", "")}
