@@ -97,6 +97,11 @@ def allocate(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     if sys.platform == "linux" and size in _PREFAULTED_SIZES:
         pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE)
         return np.frombuffer(pages, dtype).reshape(shape)
+    return aligned_empty(shape, dtype)
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT
     return memory[start : start + size].view(dtype).reshape(shape)

@@ -9,11 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ccvjax.io.tensors import aligned_empty
 from ccvjax.ops.arrays import as_host_array, describe
 from ccvjax.training.signature import Signature, arrays_in, rows_of, spec_of
 
 DEFAULT_BATCH_SIZE = 32
-_CHUNK_BYTES = 8 * 2**20
+# A CPU reads a chunk from the cache, while the next is being gathered.
+_CPU_CHUNK_BYTES, _CHUNK_BYTES = 2 * 2**20, 8 * 2**20
 
 
 # How many batches of a given number of rows are worth running in one call.
@@ -95,7 +97,7 @@ class _ArrayReader:
         rows = np.zeros((self._room if size == self._batch_size else 1, size), np.intp)
         rows[:count] = self._order[: count * size].reshape(count, size)
         self._order = self._order[count * size :]
-        return Chunk(jax.tree.map(lambda x: _converted(x[rows]), self._arrays), count)
+        return Chunk(jax.tree.map(lambda x: _converted(_picked(x, rows)), self._arrays), count)
 
 
 class _IterableReader:
@@ -144,7 +146,8 @@ class _IterableReader:
 
 
 def _room(stack: int, batch_bytes: int) -> int:
-    return max(1, min(stack, _CHUNK_BYTES // max(batch_bytes, 1)))
+    most = _CPU_CHUNK_BYTES if jax.default_backend() == "cpu" else _CHUNK_BYTES
+    return max(1, min(stack, most // max(batch_bytes, 1)))
 
 
 def _bytes_in(tree: Any) -> int:
@@ -161,6 +164,13 @@ def _stays_in_jax(x: Any) -> bool:
 def _unconverted(x: Any) -> Any:
     # Types are converted chunk by chunk, so that a memory-mapped file is never read whole.
     return x if _stays_in_jax(x) else np.asarray(x)
+
+
+def _picked(x: Any, rows: np.ndarray) -> Any:
+    """`x[rows]`, where JAX's CPU runtime adopts it without another copy."""
+    if not (isinstance(x, np.ndarray) and x.flags.c_contiguous and x.dtype.kind in "biuf"):
+        return x[rows]
+    return np.take(x, rows, 0, aligned_empty((*rows.shape, *x.shape[1:]), x.dtype), mode="clip")
 
 
 def _converted(x: Any) -> Any:
