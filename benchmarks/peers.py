@@ -59,7 +59,10 @@ def flax_update(model: nn.Module, variables: Any) -> tuple[Any, Any]:
 
 
 def flax_step(model: nn.Module, variables: Any, x: Any, y: Any) -> Callable[[], Any]:
-    update, carry = flax_update(model, variables)
+    return repeated(*flax_update(model, variables), x, y)
+
+
+def repeated(update: Callable[..., Any], carry: Any, x: Any, y: Any) -> Callable[[], Any]:
     x, y = jax.device_put((x, y))
 
     def run() -> Any:
