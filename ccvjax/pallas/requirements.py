@@ -41,6 +41,15 @@ def gpu_obstacle(capabilities: range = HOPPER) -> str | None:
     return f"it needs compute capability {needed}, and {device.device_kind} has {found}"
 
 
+def product_obstacle(dtype: Any, rows: int, *widths: int) -> str | None:
+    """Why the dense products' kernel cannot multiply matrices with these sides, or None."""
+    if dtype not in (jnp.bfloat16, jnp.float16):
+        return f"it needs bfloat16 or float16, got {dtype}"
+    if rows % 8 or any(width % 64 for width in widths) or 0 in (rows, *widths):
+        return f"it needs rows in eights and widths in 64s, got {rows} and {list(widths)}"
+    return gpu_obstacle()
+
+
 def tpu_obstacle(vmem: int = 0) -> str | None:
     """Why a TPU kernel that holds `vmem` bytes (see `vmem_bytes`) cannot run, or None.
 
