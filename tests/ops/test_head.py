@@ -2,11 +2,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from ccvjax import ops
 from tests.support.checks import assert_close, assert_matches, assert_transforms, normal
+from tests.support.kernels import REFERENCE, XLA, XLA_FOR_GPU
 
 
 def labels_for(classes, *shape):
@@ -21,19 +22,21 @@ def by_the_formula(hidden, kernel, bias, labels, smoothing=0.0):
     return jnp.where(labels == -100, 0, jax.nn.logsumexp(z, -1) - (targets * z).sum(-1))
 
 
-@settings(max_examples=5)
+@settings(max_examples=4)
+@example(batch=(2, 141), features=5, classes=70, smoothing=0.2, backend=XLA)
+@example(batch=(3, 7), features=5, classes=70, smoothing=0.2, backend=XLA_FOR_GPU)
 @given(
     batch=st.sampled_from([(1,), (3, 7), (530,), (2, 141)]),
     features=st.integers(1, 21),
     classes=st.integers(2, 70),
     smoothing=st.sampled_from([0.0, 0.2]),
-    backend=st.sampled_from(["xla", "xla", "reference"]),
+    backend=st.sampled_from([XLA, XLA_FOR_GPU, REFERENCE]),
 )
 def test_values_and_gradients(batch, features, classes, smoothing, backend):
     labels = labels_for(classes, *batch)
     assert_matches(
-        lambda h, k, b: ops.linear_cross_entropy(
-            h, k, labels, bias=b, label_smoothing=smoothing, backend=backend
+        lambda h, k, b: backend.bind(ops.linear_cross_entropy)(
+            h, k, labels, bias=b, label_smoothing=smoothing
         ),
         lambda h, k, b: by_the_formula(h, k, b, labels, smoothing),
         normal(0, *batch, features),
@@ -74,3 +77,17 @@ def test_the_gradient_needs_under_a_tenth_of_the_logits():
     gradient = jax.grad(lambda *args: ops.linear_cross_entropy(*args).sum(), (0, 1))
     compiled = jax.jit(gradient).lower(*specs, np.zeros(rows, np.int32)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 4 * rows * classes / 10
+
+
+def test_small_weights_do_not_vanish_in_float16():
+    hidden, kernel = (normal(i, *s).astype(np.float16) for i, s in enumerate([(8, 4), (4, 4000)]))
+    kernel, labels = kernel.astype(np.float32) / 64, np.arange(8)
+
+    def gradient(losses):
+        return jax.jit(jax.grad(lambda kernel: 1e-5 * losses(kernel).sum()))(kernel) / 1e-5
+
+    assert_close(
+        gradient(lambda kernel: ops.linear_cross_entropy(hidden, kernel, labels, backend="xla")),
+        gradient(lambda kernel: by_the_formula(hidden.astype(np.float32), kernel, 0, labels)),
+        2e-3,
+    )

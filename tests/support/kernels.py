@@ -72,6 +72,7 @@ class Backend:
 
 REFERENCE = Backend("reference")
 XLA = Backend("xla")
+XLA_FOR_GPU = Backend("xla", "cuda")
 GPU = Backend("pallas", "cuda", interpret=not ON_GPU)
 TPU = Backend("pallas", "tpu", interpret=True)
 

@@ -1,8 +1,9 @@
 """Computes a head's logits for a chunk of rows at a time, and lets them go."""
 
+import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,79 +22,141 @@ _CHUNKS = 40
 _KERNEL_PARTS = 4
 
 
-def logits(hidden: Array, kernel: Array, bias: Array | None) -> Array:
-    z = wide_matmul(hidden, kernel)
-    return z if bias is None else z + bias
+class Softmax(NamedTuple):
+    losses: Array
+    numerators: Array
+    labels_numerators: Array
+    denominators: Array
 
 
-def losses(hidden: Array, kernel: Array, bias: Any, ids: Array, *, smoothing: float) -> Array:
-    kernel = kernel.astype(hidden.dtype)
+@dataclasses.dataclass(frozen=True)
+class Chunked:
+    """The passes of a head with so many classes, in the forms that suit a CPU."""
 
-    def chunk(_: None, rows: Array, ids: Array) -> tuple[None, Array]:
-        return None, _softmax_parts(rows, kernel, bias, ids, smoothing)[0]
+    classes: int
+    smoothing: float
 
-    return _over_chunks(chunk, None, kernel, hidden, ids)[1]
+    def losses(self, hidden: Array, kernel: Array, bias: Any, ids: Array) -> Array:
+        kernel, bias = self.stored(kernel, bias, hidden.dtype)
 
+        def chunk(_: None, rows: Array, ids: Array) -> tuple[None, Array]:
+            return None, self.softmax(rows, kernel, bias, ids).losses
 
-def best_classes(hidden: Array, kernel: Array, bias: Array | None) -> Array:
-    kernel = kernel.astype(hidden.dtype)
+        return self._over_chunks(chunk, None, hidden, ids)[1]
 
-    def chunk(_: None, rows: Array) -> tuple[None, Array]:
-        z = logits(rows, kernel, bias)
-        peak = z.max(-1, keepdims=True)
-        # Plain reductions are vectorised, and `argmax` is not. As floats, these overwrite `z`.
-        classes = lax.broadcasted_iota(z.dtype, z.shape, 1)
-        return None, jnp.where(jnp.isnan(z), -1, jnp.where(z == peak, classes, jnp.inf)).min(-1)
+    def best_classes(self, hidden: Array, kernel: Array, bias: Array | None) -> Array:
+        kernel, bias = self.stored(kernel, bias, hidden.dtype)
 
-    return _over_chunks(chunk, None, kernel, hidden)[1].astype(jnp.int32)
+        def chunk(_: None, rows: Array) -> tuple[None, Array]:
+            z = self._of_real_classes(self.logits(rows, kernel, bias), -jnp.inf)
+            peak = z.max(-1, keepdims=True)
+            # Plain reductions are vectorised, and `argmax` is not. As floats, these overwrite `z`.
+            ids = lax.broadcasted_iota(z.dtype, z.shape, 1)
+            return None, jnp.where(jnp.isnan(z), -1, jnp.where(z == peak, ids, jnp.inf)).min(-1)
 
+        return self._over_chunks(chunk, None, hidden)[1].astype(jnp.int32)
 
-def losses_and_gradients(
-    hidden: Array, kernel: Array, bias: Any, ids: Array, weights: Array, *, smoothing: float
-) -> tuple[Array, tuple[Array, Array, Array | None]]:
-    """The losses, and the gradients of `Σ weights · losses` for hidden, kernel and bias."""
-    kernel = kernel.astype(hidden.dtype)
-    classes = kernel.shape[1]
-    back = transposed(kernel) if is_widened(kernel) else None
-    wide = jnp.promote_types(hidden.dtype, jnp.float32)
+    def losses_and_gradients(
+        self, hidden: Array, kernel: Array, bias: Any, ids: Array, weights: Array
+    ) -> tuple[Array, tuple[Array, Array, Array | None]]:
+        """The losses, and the gradients of `Σ weights · losses` for hidden, kernel and bias."""
+        dtype = hidden.dtype
+        kernel, bias = self.stored(kernel, bias, dtype)
+        to_rows = self.times_transposed(kernel)
+        # To fit the range of float16, neither factor of a product may lie far from 1.
+        has_range = dtype != jnp.float16
+        unit = 1 if has_range else abs(weights).max(initial=1e-30)
 
-    def chunk(totals: Any, rows: Array, ids: Array, weights: Array) -> tuple[Any, Any]:
+        def chunk(totals: Any, rows: Array, ids: Array, weights: Array) -> tuple[Any, Any]:
+            loss, exps, at_label, total = self.softmax(rows, kernel, bias, ids)
+            if not has_range:
+                exps, at_label, total = exps / total[:, None], at_label / total, total / total
+            # The gradient of the logits is `exps · scale`. Scaling the narrow side of each product
+            # instead saves a pass over them.
+            scale = (weights / total)[:, None]
+            at_label -= total * (1 - self.smoothing + self.smoothing / self.classes)
+            if self.smoothing:
+                exps -= total[:, None] * (self.smoothing / self.classes)
+            labels = narrow(exps, dtype).at[jnp.arange(len(ids)), ids]
+            exps = labels.set(at_label.astype(dtype), mode="promise_in_bounds", unique_indices=True)
+            to_hidden = narrow(to_rows(exps) * (scale * unit), dtype)
+            return self.added(totals, rows, exps, scale), (loss, to_hidden)
+
+        wide = jnp.promote_types(dtype, jnp.float32)
+        totals = jax.tree.map(lambda x: jnp.zeros(x.shape, wide), (kernel, bias))
+        totals, (loss, to_hidden) = self._over_chunks(chunk, totals, hidden, ids, weights / unit)
+        return loss, (to_hidden, *jax.tree.map(lambda x: x * unit, self.as_given(*totals)))
+
+    def stored(self, kernel: Array, bias: Any, dtype: Any) -> tuple[Array, Any]:
+        """The kernel and the bias as the chunks read them."""
+        return kernel.astype(dtype), bias
+
+    def as_given(self, kernel: Array, bias: Any) -> tuple[Array, Any]:
+        """Undoes the layout of `stored`."""
+        return kernel, bias
+
+    def logits(self, rows: Array, kernel: Array, bias: Any) -> Array:
+        z = wide_matmul(rows, kernel)
+        return z if bias is None else z + bias
+
+    def softmax(self, rows: Array, kernel: Array, bias: Any, ids: Array) -> Softmax:
+        z = self.logits(rows, kernel, bias)
+        target = picked = jnp.take_along_axis(z, ids[:, None], -1, mode="promise_in_bounds")[:, 0]
+        if self.smoothing:
+            mean = self._of_real_classes(z, 0).sum(-1) / self.classes
+            target = (1 - self.smoothing) * picked + self.smoothing * mean
+        z = self._of_real_classes(z, -jnp.inf)
+        # The target never exceeds the peak. Reading it first lets the exponentials overwrite `z`.
+        peak = jnp.maximum(z.max(-1), target)
+        exps = jnp.exp(z - peak[:, None])
+        total = exps.sum(-1)
+        return Softmax(peak - target + jnp.log(total), exps, jnp.exp(picked - peak), total)
+
+    def times_transposed(self, kernel: Array) -> Callable[[Array], Array]:
+        """The product that takes a gradient from the logits to the rows."""
+        back = transposed(kernel) if is_widened(kernel) else None
+        return lambda exps: wide_matmul(exps, kernel.T if back is None else back)
+
+    def added(self, totals: Any, rows: Array, exps: Array, scale: Array) -> Any:
+        """`totals` plus the gradients of kernel and bias, if the logits' is `exps · scale`."""
         to_kernel, to_bias = totals
-        loss, exps, total = _softmax_parts(rows, kernel, bias, ids, smoothing)
-        # The gradient of the logits is `exps · scale`. Scaling the narrow side of each product
-        # instead saves a pass over them.
-        scale = (weights / total)[:, None]
-        if smoothing:
-            exps -= total[:, None] * (smoothing / classes)
-        exps = exps.at[jnp.arange(len(ids)), ids].add(
-            (smoothing - 1) * total, mode="promise_in_bounds", unique_indices=True
-        )
-        exps = narrow(exps, rows.dtype)
-        to_rows = wide_matmul(exps, kernel.T if back is None else back) * scale
         # A product runs faster on a left side that is already transposed in memory.
         left = lax.optimization_barrier((rows * scale).T.astype(rows.dtype))
-        if bias is not None:
+        if to_bias is not None:
             to_bias += wide_matmul(scale.T.astype(rows.dtype), exps)[0]
-        return (_add_product(to_kernel, left, exps), to_bias), (loss, to_rows)
+        return _add_product(to_kernel, left, exps), to_bias
 
-    totals = jax.tree.map(lambda x: jnp.zeros(x.shape, wide), (kernel, bias))
-    totals, (loss, to_hidden) = _over_chunks(chunk, totals, kernel, hidden, ids, weights)
-    return loss, (to_hidden, *totals)
+    def longest_chunk(self, rows: int, dtype: Any) -> int:
+        return min(max(rows // _CHUNKS, _CACHED_LOGITS // self.classes, _FEWEST_ROWS), _MOST_ROWS)
 
+    def _of_real_classes(self, z: Array, fill: float) -> Array:
+        is_padded = z.shape[1] > self.classes
+        return jnp.where(jnp.arange(z.shape[1]) < self.classes, z, fill) if is_padded else z
 
-def _softmax_parts(
-    rows: Array, kernel: Array, bias: Any, ids: Array, smoothing: float
-) -> tuple[Array, Array, Array]:
-    """The losses, the softmax's numerators and its denominators."""
-    z = logits(rows, kernel, bias)
-    target = jnp.take_along_axis(z, ids[:, None], -1, mode="promise_in_bounds")[:, 0]
-    if smoothing:
-        target = (1 - smoothing) * target + smoothing * z.mean(-1)
-    # The target never exceeds the peak. Reading it first lets the exponentials overwrite `z`.
-    peak = jnp.maximum(z.max(-1), target)
-    exps = jnp.exp(z - peak[:, None])
-    total = exps.sum(-1)
-    return peak - target + jnp.log(total), exps, total
+    def _over_chunks(
+        self, function: Callable[..., tuple[Any, Any]], carry: Any, hidden: Array, *per_row: Array
+    ) -> tuple[Any, Any]:
+        """Scans `function(carry, rows, *per_row)` over chunks of rows, padded with zeros."""
+        batch = hidden.shape[:-1]
+        rows = math.prod(batch)
+        count = max(1, math.ceil(rows / self.longest_chunk(rows, hidden.dtype)))
+        size = 16 * math.ceil(rows / count / 16)
+        count = math.ceil(rows / max(size, 1))
+
+        def cut(x: Array) -> Array:
+            rest = x.shape[len(batch) :]
+            padding = [(0, count * size - rows)] + [(0, 0)] * len(rest)
+            return jnp.pad(x.reshape(rows, *rest), padding).reshape(count, size, *rest)
+
+        def join(x: Array) -> Array:
+            return x.reshape(count * size, *x.shape[2:])[:rows].reshape(*batch, *x.shape[2:])
+
+        carry, results = lax.scan(
+            lambda carry, xs: function(carry, *xs),
+            varying_like(carry, hidden),
+            [cut(x) for x in (hidden, *per_row)],
+        )
+        return carry, jax.tree.map(join, results)
 
 
 def _add_product(total: Array, left: Array, right: Array) -> Array:
@@ -108,34 +171,3 @@ def _add_product(total: Array, left: Array, right: Array) -> Array:
     whole, rest = divmod(len(total), size)
     total = lax.fori_loop(0, whole, lambda index, total: add(total, index * size, size), total)
     return add(total, whole * size, rest) if rest else total
-
-
-def _over_chunks(
-    function: Callable[..., tuple[Any, Any]],
-    carry: Any,
-    kernel: Array,
-    hidden: Array,
-    *per_row: Array,
-) -> tuple[Any, Any]:
-    """Scans `function(carry, rows, *per_row)` over chunks of rows, which are padded with zeros."""
-    batch = hidden.shape[:-1]
-    rows = math.prod(batch)
-    longest = min(max(rows // _CHUNKS, _CACHED_LOGITS // kernel.shape[1], _FEWEST_ROWS), _MOST_ROWS)
-    count = max(1, math.ceil(rows / longest))
-    size = 16 * math.ceil(rows / count / 16)
-    count = math.ceil(rows / max(size, 1))
-
-    def cut(x: Array) -> Array:
-        rest = x.shape[len(batch) :]
-        padding = [(0, count * size - rows)] + [(0, 0)] * len(rest)
-        return jnp.pad(x.reshape(rows, *rest), padding).reshape(count, size, *rest)
-
-    def join(x: Array) -> Array:
-        return x.reshape(count * size, *x.shape[2:])[:rows].reshape(*batch, *x.shape[2:])
-
-    carry, results = lax.scan(
-        lambda carry, xs: function(carry, *xs),
-        varying_like(carry, hidden),
-        [cut(x) for x in (hidden, *per_row)],
-    )
-    return carry, jax.tree.map(join, results)

@@ -8,12 +8,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from ccvjax.ops.arrays import as_array, as_float, describe, widen
+from ccvjax import context
+from ccvjax.ops.arrays import as_array, as_float, describe
 from ccvjax.ops.derivatives import with_gradient
 from ccvjax.ops.dispatch import Lowering, dispatch
-from ccvjax.ops.head import chunked
+from ccvjax.ops.head.accelerated import LongChunks, OnHopper
+from ccvjax.ops.head.chunked import Chunked
 from ccvjax.ops.labels import class_ids, marked
+from ccvjax.ops.products import wide_matmul
 from ccvjax.ops.sharding import per_device
+from ccvjax.pallas.requirements import product_obstacle
 
 __all__ = ["linear_cross_entropy"]
 
@@ -34,8 +38,10 @@ def linear_cross_entropy(
 ) -> Float[Array, "*batch"]:
     """The softmax cross-entropy of `hidden @ kernel + bias` for each row, in at least float32.
 
-    Large logits exist only a few rows at a time, in both passes. A row labelled `ignore_index`
-    gives 0. Another label outside the classes raises, or under `jit` gives NaN.
+    Large logits exist only a chunk of rows at a time, in both passes. On a GPU a chunk takes up
+    to 512 MiB, and XLA's product is rounded to the type of `hidden`, as that of `Dense` is. A
+    row labelled `ignore_index` gives 0. Another label outside the classes raises, or under `jit`
+    gives NaN.
     """
     hidden, kernel = as_float(hidden), as_float(kernel)
     bias = None if bias is None else as_float(bias)
@@ -75,18 +81,15 @@ class Head:
         self._reference = functools.partial(_reference, smoothing=smoothing)
 
     def losses(self, backend: str | None = None) -> Array:
-        def backward(args: Any, _: Any, weights: Array) -> Any:
-            hidden, kernel, bias, ids = args
-            _, gradients = chunked.losses_and_gradients(
-                hidden, kernel, bias, ids, weights, smoothing=self._smoothing
-            )
-            return *gradients, None
+        def tuned(passes: Chunked) -> Any:
+            def backward(args: Any, _: Any, weights: Array) -> Any:
+                hidden, kernel, bias, ids = args
+                return *passes.losses_and_gradients(hidden, kernel, bias, ids, weights)[1], None
 
-        tuned = with_gradient(
-            self._reference,
-            lambda *args: (chunked.losses(*args, smoothing=self._smoothing), None),
-            backward,
-        )
+            return with_gradient(
+                self._reference, lambda *args: (passes.losses(*args), None), backward
+            )
+
         return self._dispatch(tuned, self._reference, (), backend).reshape(self._shape)
 
     def weighted_sum(self, weights: Array) -> Array:
@@ -99,23 +102,32 @@ class Head:
         def reference(*args: Any) -> Array:
             return total(self._reference(*args[:-1]), args[-1])
 
-        def inference(*args: Any) -> Array:
-            return total(chunked.losses(*args[:-1], smoothing=self._smoothing), args[-1])
-
-        def forward(*args: Any) -> tuple[Array, Any]:
-            losses, gradients = chunked.losses_and_gradients(*args, smoothing=self._smoothing)
-            return total(losses, args[-1]), (*gradients, None, losses)
-
         def backward(_: Any, gradients: Any, scale: Array) -> Any:
             return jax.tree.map(lambda g: g * scale[0], gradients)
 
-        tuned = with_gradient(reference, forward, backward, inference)
+        def tuned(passes: Chunked) -> Any:
+            def inference(*args: Any) -> Array:
+                return total(passes.losses(*args[:-1]), args[-1])
+
+            def forward(*args: Any) -> tuple[Array, Any]:
+                losses, gradients = passes.losses_and_gradients(*args)
+                return total(losses, args[-1]), (*gradients, None, losses)
+
+            return with_gradient(reference, forward, backward, inference)
+
         return self._dispatch(tuned, reference, (jnp.atleast_1d(weights),), None).sum()
 
     def _dispatch(self, tuned: Any, reference: Any, weights: Any, backend: str | None) -> Array:
-        small = None if has_many_logits(*self._args[:2]) else "the logits are few"
+        hidden, kernel, _, ids = self._args
+        small = None if has_many_logits(hidden, kernel) else "the logits are few"
+        on_hopper = OnHopper(kernel.shape[1], self._smoothing, context.current().interpret)
+        # A chunk is padded to whole groups of rows.
+        obstacle = product_obstacle(hidden.dtype, 16 * ids.size, len(kernel))
+        if self._smoothing or hidden.dtype != jnp.bfloat16:
+            obstacle = "it needs bfloat16, and no label smoothing"
         lowerings = [
-            Lowering("xla", "row chunks", tuned, slower=small),
+            Lowering("pallas", "Hopper kernel", tuned(on_hopper), "cuda", obstacle, slower=small),
+            Lowering("xla", "row chunks", tuned(_chunked(kernel, self._smoothing)), slower=small),
             Lowering("reference", "whole logits", reference),
         ]
         batched = (True, False, False, True, *[True] * len(weights))
@@ -125,10 +137,14 @@ class Head:
 
 def best_classes(hidden: Array, kernel: Array, bias: Array | None) -> Array:
     """The first class with the highest logit in each row, or −1 where one is NaN."""
-    return per_device(chunked.best_classes, (True, False, False))(hidden, kernel, bias)
+    return per_device(_chunked(kernel).best_classes, (True, False, False))(hidden, kernel, bias)
+
+
+def _chunked(kernel: Array, smoothing: float = 0.0) -> Chunked:
+    return (Chunked if context.platform() == "cpu" else LongChunks)(kernel.shape[1], smoothing)
 
 
 def _reference(hidden: Array, kernel: Array, bias: Any, ids: Array, smoothing: float) -> Array:
-    log_p = jax.nn.log_softmax(widen(chunked.logits(hidden, kernel.astype(hidden.dtype), bias)))
+    log_p = jax.nn.log_softmax(wide_matmul(hidden, kernel) + (0 if bias is None else bias))
     losses = -jnp.take_along_axis(log_p, ids[..., None], -1)[..., 0]
     return (1 - smoothing) * losses - smoothing * log_p.mean(-1) if smoothing else losses
