@@ -5,13 +5,20 @@ from typing import NamedTuple
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ccvjax import context
 from ccvjax.layers.base import Layer, fan_in_uniform
+from ccvjax.ops.dispatch import unless_gpu
+from ccvjax.ops.feed_forward import feed_forward
 from ccvjax.ops.matmul import matmul, times_kernel
+from ccvjax.ops.pointwise import Activated
 
 __all__ = ["Dense"]
+
+# With fewer, the activations are too small to matter.
+MANY_ROWS = 1024
 
 
 class Projection(NamedTuple):
@@ -24,12 +31,33 @@ class Projection(NamedTuple):
 
 def project(x: Array, kernel: Array, bias: Array | None, is_transposed: bool = False) -> Array:
     """`x @ kernel + bias` in the type of `x`, noted so that its consumer can fuse with it."""
-    # With several batch axes, XLA would copy the gradient into another layout for the kernel's.
-    keeps_axes = x.ndim <= 2 or jax.typeof(x).sharding.mesh.explicit_axes
     product = functools.partial(matmul, is_transposed=True) if is_transposed else times_kernel
-    y = product(x if keeps_axes else jax.lax.collapse(x, 0, -1), kernel, bias)
+    y = _after_activation(x, kernel, bias)
+    y = product(_as_rows(x), kernel, bias) if y is None else y
     y = y.reshape(*x.shape[:-1], kernel.shape[1])
     return context.note_origin(y, Projection(x, kernel, bias))
+
+
+def _as_rows(x: Array) -> Array:
+    # With several batch axes, XLA would copy the gradient into another layout for the kernel's.
+    keeps_axes = x.ndim <= 2 or jax.typeof(x).sharding.mesh.explicit_axes
+    return x if keeps_axes else jax.lax.collapse(x, 0, -1)
+
+
+def _after_activation(x: Array, down: Array, bias: Array | None) -> Array | None:
+    """`x @ down + bias` as rows, from the input of the dense layer that widened `x`, if any."""
+    activated = context.origin_of(x, Activated)
+    before = context.origin_of(activated.source, Projection) if activated else None
+    if not (activated and before and context.is_training()) or unless_gpu():
+        return None
+    rows = _as_rows(before.x)
+    if rows.ndim != 2 or len(rows) < MANY_ROWS or down.shape[0] <= down.shape[1]:
+        return None
+    context.note_fusion("runs with the dense layer and the activation before it as feed_forward")
+    up, down = before.kernel.astype(x.dtype), down.astype(x.dtype)
+    up_bias = jnp.zeros(len(down)) if before.bias is None else before.bias
+    y = feed_forward(rows, up, up_bias, down, activated.activation)
+    return y if bias is None else y + bias.astype(x.dtype)
 
 
 class Dense(Layer):

@@ -14,7 +14,9 @@ from ccvjax import context
 from ccvjax.ops.arrays import widen
 from ccvjax.ops.convolution.common import Source
 from ccvjax.ops.convolution.entry import conv_from
+from ccvjax.ops.dispatch import unless_gpu
 from ccvjax.ops.normalize.channels import Rescaling
+from ccvjax.ops.pointwise import relu_by_result
 
 
 class Convolution(NamedTuple):
@@ -44,7 +46,13 @@ def rescale(rescaling: Rescaling) -> Array:
 
 
 def rectify(x: Array) -> Array:
-    return context.note_origin(jax.nn.relu(x), Rectified(x))
+    if unless_gpu():
+        y = jax.nn.relu(x)
+    elif rescaling := context.origin_of(x, Rescaling):
+        y = rescaling.rectified()
+    else:
+        y = relu_by_result(x)
+    return context.note_origin(y, Rectified(x))
 
 
 def before_rectifier(x: Array) -> tuple[Array, Callable[[Array], Array]]:

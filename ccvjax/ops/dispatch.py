@@ -12,6 +12,9 @@ from ccvjax.ops.sharding import per_device
 
 # (operation, backend, platform) of the kernels that have passed their tests on real hardware.
 PROVEN_KERNELS: frozenset[tuple[str, str, str]] = frozenset()
+# The entry for all the rewrites in plain JAX that `unless_gpu` guards.
+GPU_REWRITES = ("rewrites", "xla", "cuda")
+_UNPROVEN = "it has not passed its tests on real hardware, so it runs only when asked for"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +35,15 @@ class Lowering:
 def unless_cpu() -> str | None:
     """The `slower` of a rewrite that works around XLA's CPU back end."""
     return None if context.platform() == "cpu" else "it is tuned for CPUs"
+
+
+def unless_gpu() -> str | None:
+    """The `slower` of a rewrite that works around XLA's GPU back end."""
+    if context.platform() != "cuda":
+        return "it is tuned for GPUs"
+    asked = context.current().backend
+    is_proven = GPU_REWRITES in PROVEN_KERNELS and asked != "reference"
+    return None if is_proven or asked in ("xla", "pallas") else _UNPROVEN
 
 
 def dispatch(
@@ -97,7 +109,7 @@ def _obstacle(lowering: Lowering) -> str | None:
 
 def _objection(op: str, lowering: Lowering) -> str | None:
     if lowering.platform and (op, lowering.backend, lowering.platform) not in PROVEN_KERNELS:
-        return "it has not passed its tests on real hardware, so it runs only when asked for"
+        return _UNPROVEN
     return lowering.slower
 
 

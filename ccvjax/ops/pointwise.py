@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +12,12 @@ from jaxtyping import Array
 
 from ccvjax import context
 from ccvjax.ops.arrays import narrow, widen
+from ccvjax.ops.dispatch import unless_gpu
 
 _LARGE_LOOP = 2**17
 
 # Recomputing costs less than writing each intermediate array out and reading it back.
-_recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
+recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
 
 
 def widely(function: Callable[..., Array], *arrays: Array) -> Array:
@@ -23,7 +25,19 @@ def widely(function: Callable[..., Array], *arrays: Array) -> Array:
     dtype = jnp.result_type(*arrays)
     if dtype.itemsize >= 4:
         return function(*arrays)
-    return narrow(_recomputed(lambda *xs: function(*map(widen, xs)))(*arrays), dtype)
+
+    def wide(*arrays: Array) -> Array:
+        return function(*map(widen, arrays))
+
+    return narrow((recomputed if unless_gpu() else _apart)(wide)(*arrays), dtype)
+
+
+def _apart(function: Callable[..., Array]) -> Callable[..., Array]:
+    """`recomputed` for a GPU, where XLA would share the intermediate arrays between the passes."""
+    slope = recomputed(lambda primals, tangents: jax.jvp(function, primals, tangents)[1])
+    apart = jax.custom_jvp(function)
+    apart.defjvp(lambda xs, tangents: (apart(*xs), slope(lax.optimization_barrier(xs), tangents)))
+    return apart
 
 
 def vectorised(y: Array) -> Array:
@@ -37,15 +51,49 @@ def vectorised(y: Array) -> Array:
     return y * lax.optimization_barrier(jnp.ones((), y.dtype))
 
 
-def gelu(x: Array, tanh: bool) -> Array:
-    def exact(x: Array) -> Array:
-        return 0.5 * x * (1 + lax.erf(x * math.sqrt(0.5)))
+class Activation(NamedTuple):
+    function: Callable[[Array], Array]
+    # For kernels, the same as `x · (1 + tanh(a·x + b·x³ + …)) / 2` with these coefficients.
+    series: tuple[float, ...]
 
-    return widely(_recomputed(jax.nn.gelu if tanh else exact), x)
+
+TANH_GELU = Activation(jax.nn.gelu, (0.7978846, 0.0356774))
+# The series is a fit, within 4e-5.
+EXACT_GELU = Activation(
+    lambda x: 0.5 * x * (1 + lax.erf(x * math.sqrt(0.5))), (0.7974426, 0.0370911, -3.77546e-4, 2e-6)
+)
+
+
+class Activated(NamedTuple):
+    """The origin of an activation of `source`."""
+
+    activation: Activation
+    source: Array
+
+
+def gelu(x: Array, tanh: bool) -> Array:
+    return _activate(TANH_GELU if tanh else EXACT_GELU, x)
 
 
 def swish(x: Array, beta: float) -> Array:
-    return widely(_recomputed(lambda x: x * jax.nn.sigmoid(beta * x)), x)
+    return _activate(Activation(lambda x: x * jax.nn.sigmoid(beta * x), (beta / 2,)), x)
+
+
+def _activate(activation: Activation, x: Array) -> Array:
+    return context.note_origin(widely(recomputed(activation.function), x), Activated(activation, x))
+
+
+@jax.custom_jvp
+def relu_by_result(x: Array) -> Array:
+    """A ReLU whose gradient reads the result, which the next layer keeps anyway."""
+    return jax.nn.relu(x)
+
+
+@relu_by_result.defjvp
+def _relu_tangent(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    # Or else XLA would compute the mask anew from all that the input was made of.
+    y = lax.optimization_barrier(relu_by_result(*primals))
+    return y, jnp.where(y > 0, *tangents, 0)
 
 
 def dropout(x: Array, key: Array, rate: float, mask_shape: tuple[int, ...]) -> Array:
@@ -55,7 +103,7 @@ def dropout(x: Array, key: Array, rate: float, mask_shape: tuple[int, ...]) -> A
     of devices, and the backward pass computes it again instead of storing it.
     """
 
-    @_recomputed
+    @recomputed
     def drop(x: Array, secrets: Array) -> Array:
         position = lax.iota(jnp.uint32, math.prod(mask_shape)).reshape(mask_shape)
         noise = _scramble(_scramble(position + secrets[0]) ^ secrets[1])

@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from ccvjax.ops.arrays import widen
-from ccvjax.ops.dispatch import Lowering, dispatch
+from ccvjax.ops.dispatch import Lowering, dispatch, unless_gpu
 from ccvjax.ops.normalize.sums import moments, summed, unless_large
 
 Moments = tuple[Float[Array, " channels"], Float[Array, " channels"]]
@@ -35,6 +35,10 @@ class Rescaling(NamedTuple):
     def run(self) -> Array:
         return _rescale(widen(self.x), *self[1:]).astype(self.x.dtype)
 
+    def rectified(self) -> Array:
+        """The ReLU of `run()`, whose gradient finds its mask again in each pass over `x`."""
+        return _rectify(widen(self.x), *self[1:]).astype(self.x.dtype)
+
 
 @jax.custom_jvp
 def _rescale(x: Array, mean: Array, gain: Array, bias: Array) -> Array:
@@ -52,6 +56,26 @@ def _rescale_tangent(
     )
 
 
+@jax.custom_jvp
+def _rectify(x: Array, mean: Array, gain: Array, bias: Array) -> Array:
+    return jax.nn.relu(_rescale(x, mean, gain, bias))
+
+
+@_rectify.defjvp
+def _rectify_tangent(
+    primals: tuple[Array, ...], tangents: tuple[Array, ...]
+) -> tuple[Array, Array]:
+    (x, mean, gain, bias), (to_x, to_mean, to_gain, to_bias) = primals, tangents
+
+    def masked(use: int, tangent: Callable[[Array], Array]) -> Array:
+        deviation = x - private(use, mean)
+        return jnp.where(deviation * gain + bias > 0, tangent(deviation), 0)
+
+    sums = masked(1, lambda deviation: deviation * to_gain)
+    sums += masked(2, lambda _: to_bias - to_mean * gain)
+    return _rectify(*primals), masked(3, lambda _: to_x * gain) + sums
+
+
 def channel_moments(
     x: Array, axis_name: Hashable | None, backend: str | None = None, transposed: bool = False
 ) -> Moments:
@@ -65,6 +89,13 @@ def channel_moments(
         functools.partial(_moments, take, axis_name) for take in (_separate_moments, _plain_moments)
     )
     lowerings = [
+        Lowering(
+            "xla",
+            "one pass, fused gradient",
+            functools.partial(_moments, _in_one_pass, axis_name),
+            cannot=None if x.dtype == jnp.bfloat16 else "it is accurate enough only for bfloat16",
+            slower=unless_gpu(),
+        ),
         Lowering(
             "xla",
             "separate sums, fused gradient",
@@ -85,6 +116,12 @@ def _average(axis_name: Hashable | None, x: Array) -> Array:
 def _plain_moments(axis_name: Hashable | None, x: Array) -> Moments:
     mean = _average(axis_name, widen(x))
     return mean, _average(axis_name, jnp.square(widen(x) - private(0, mean)))
+
+
+def _in_one_pass(axis_name: Hashable | None, x: Array) -> Moments:
+    """The difference cancels, but loses less than rounding `x` to bfloat16 has already."""
+    mean = _average(axis_name, widen(x))
+    return mean, jnp.maximum(_average(axis_name, jnp.square(widen(x))) - jnp.square(mean), 0)
 
 
 def _separate_moments(axis_name: Hashable | None, x: Array) -> Moments:

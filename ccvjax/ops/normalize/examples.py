@@ -41,11 +41,15 @@ class Norm(NamedTuple):
         pooled = blocks.mean(axis + 1, keepdims=True)
         return jnp.broadcast_to(pooled, blocks.shape).reshape(means.shape)
 
+    def standardizing(self, x: Array) -> tuple[Array, Array]:
+        """The deviations, and the gain that gives them a variance of 1."""
+        deviation = widen(x) - self.average(widen(x)) if self.center else widen(x)
+        return deviation, lax.rsqrt(self.average(jnp.square(deviation)) + self.epsilon)
 
-def plain(norm: Norm, x: Array, scale: Array, bias: Array) -> Array:
-    deviation = widen(x) - norm.average(widen(x)) if norm.center else widen(x)
-    variance = norm.average(jnp.square(deviation))
-    return (deviation * lax.rsqrt(variance + norm.epsilon) * scale + bias).astype(x.dtype)
+
+def plain(norm: Norm, x: Array, scale: Array | int, bias: Array | int) -> Array:
+    deviation, gain = norm.standardizing(x)
+    return (deviation * gain * scale + bias).astype(x.dtype)
 
 
 @functools.partial(jax.jit, static_argnums=0)
