@@ -38,7 +38,7 @@ sweep: $(VENV)/with-bench
 	JAX_PLATFORMS=cpu $(RUN) -m benchmarks.sweep $(SWEEP_ARGS)
 
 test-gpu: $(VENV)/with-test $(VENV)/with-cuda
-	JAX_PLATFORMS=cuda $(RUN) -m pytest -q tests/ops tests/pallas tests/conformance $(PYTEST_ARGS)
+	JAX_PLATFORMS=cuda $(RUN) -m pytest -q tests/ops tests/pallas tests/conformance tests/gpu $(PYTEST_ARGS)
 
 # JAX would otherwise take most of the card's memory, and leave none for PyTorch.
 bench-gpu: $(VENV)/with-bench $(VENV)/with-cuda
