@@ -12,8 +12,10 @@ RUN = $(VENV)/bin/python
 demo: $(VENV)/with-nothing
 	$(RUN) -m ccvjax demo
 
+# By default xdist would leave the files of a few slow tests for last, with a core idle.
 test: $(VENV)/with-test
-	JAX_PLATFORMS=cpu $(RUN) -m pytest -q -n auto --maxprocesses 8 --dist loadfile $(PYTEST_ARGS)
+	JAX_PLATFORMS=cpu $(RUN) -m pytest -q -n auto --maxprocesses 8 --dist loadfile \
+		--no-loadscope-reorder $(PYTEST_ARGS)
 
 # Fetches pretrained models, and compares them with timm and transformers.
 test-download: $(VENV)/with-test $(VENV)/with-originals
