@@ -15,7 +15,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from ccvjax import context
-from ccvjax.ops.arrays import as_float, checked_indices, describe
+from ccvjax.ops.arrays import as_float, checked_indices, describe, narrow, widen
 from ccvjax.ops.derivatives import with_gradient
 from ccvjax.ops.dispatch import Lowering, dispatch
 from ccvjax.ops.regions import gathered, reference
@@ -192,6 +192,12 @@ def _lowerings(maps: Maps, boxes: int, options: Options) -> list[Lowering]:
 
     interpret, on_cpu = context.current().interpret, context.platform() == "cpu"
     group_bytes = gathered.CPU_GROUP_BYTES if on_cpu else gathered.DEVICE_GROUP_BYTES
+    gathers = run(gathered.__name__, group_bytes=group_bytes)
+
+    def widened(maps: Maps, *rest: Array) -> Array:
+        # A CPU would convert a whole 16-bit result for each group that is written to it.
+        return narrow(gathers(tuple(map(widen, maps)), *rest), maps[0].dtype)
+
     too_wide = "it does not take float64" if maps[0].dtype.itemsize > 4 else None
     return [
         Lowering(
@@ -208,7 +214,7 @@ def _lowerings(maps: Maps, boxes: int, options: Options) -> list[Lowering]:
             platform="tpu",
             cannot=roi_blocks.tpu_limit(maps, boxes, options.output_size) or too_wide,
         ),
-        Lowering("xla", "grouped gathers", run(gathered.__name__, group_bytes=group_bytes)),
+        Lowering("xla", "grouped gathers", widened if on_cpu else gathers),
         Lowering("reference", "dense weights", run()),
     ]
 
