@@ -37,6 +37,8 @@ class Interfaces:
         learns = self.operands.moving or self.variables.get("params")
         if not (learns and is_float(self.outputs[0])):
             names -= {"jit+grad", "apply+grad", "step", "fit"}
+        if self.work.train:
+            names -= {"predict"}
         if len({x.shape[:1] for x in self.inputs}) != 1:
             names -= {"fit"}
         return sorted(names)

@@ -10,6 +10,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array, Float
 
 from ccvjax import context
+from ccvjax.ops.arrays import narrow
 
 # The elements of a product's result up to which memory, not arithmetic, limits it.
 NARROW_PRODUCT = 2048
@@ -37,7 +38,7 @@ def transposed(x: Array) -> Array:
 
 def wide_matmul(a: Array, b: Array) -> Array:
     """`a @ b` with both operands in the type of `a`, given in at least float32."""
-    b, wide = b.astype(a.dtype), jnp.promote_types(a.dtype, jnp.float32)
+    b, wide = narrow(b, a.dtype), jnp.promote_types(a.dtype, jnp.float32)
     product = functools.partial(jnp.matmul, preferred_element_type=wide)
     if not is_widened(a):
         return product(a, b)

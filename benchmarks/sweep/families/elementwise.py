@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from benchmarks.sweep.work import APPLY, Work, integers, sized, uniform
+from benchmarks.sweep.work import Work, integers, sized, uniform
 from ccvjax import layers as L
 
 SMALL, LARGE = (1, 37, 1000), (7, 211, 1000)
@@ -80,6 +80,4 @@ def works() -> Iterator[Work]:
     )
     # The masks differ, so the contenders agree only on average.
     options = {"compared": lambda x: np.abs(x).mean(), "tolerance": 3e-2}
-    yield from _each(
-        [dropout], lambda shape: [shape], train=True, through=(*APPLY, "step", "fit"), **options
-    )
+    yield from _each([dropout], lambda shape: [shape], train=True, **options)

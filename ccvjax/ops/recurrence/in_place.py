@@ -14,6 +14,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from ccvjax.ops.arrays import narrow
 from ccvjax.ops.derivatives import Args, with_gradient
 from ccvjax.ops.products import summed_outer_products, transposed, wide_matmul
 from ccvjax.ops.recurrence.reference import by_step
@@ -48,7 +49,7 @@ def _forward(*args: Any, reverse: bool, keeps_gates: bool = True) -> tuple[Any, 
         gates, cells, y, h, c = carry
         t = steps - 1 - count if reverse else count
         active = jnp.tanh(
-            (_read(gates, t) + wide_matmul(h.astype(x.dtype), hidden_kernel) + bias) * half
+            (_read(gates, t) + wide_matmul(narrow(h, x.dtype), hidden_kernel) + bias) * half
         )
         active = _where_real(real, t, active * half + (1 - half), idle)
         if keeps_gates:
@@ -63,11 +64,13 @@ def _forward(*args: Any, reverse: bool, keeps_gates: bool = True) -> tuple[Any, 
             output if projection is None else wide_matmul(output.astype(x.dtype), projection),
             h,
         )
-        return gates, cells, _write(y, h.astype(x.dtype), t), h, c
+        return gates, cells, _write(y, h, t), h, c
 
     gates = wide_matmul(x.swapaxes(0, 1), input_kernel)
-    buffers = gates, jnp.zeros((steps, *c.shape), c.dtype), jnp.zeros((steps, *h.shape), x.dtype)
+    # XLA would convert a whole bfloat16 buffer for each write to it.
+    buffers = gates, jnp.zeros((steps, *c.shape), c.dtype), jnp.zeros((steps, *h.shape), h.dtype)
     gates, cells, y, h, c = lax.fori_loop(0, steps, step, varying_like((*buffers, h, c), args))
+    y = narrow(y, x.dtype)
     return (y.swapaxes(0, 1), h, c), (gates, cells, y)
 
 
@@ -98,7 +101,7 @@ def _backward(args: Args, residuals: Any, cotangent: Any, *, reverse: bool) -> A
         ]
         d_gates = jnp.concatenate(each, axis=1)
         gates = _write(gates, d_gates, t)
-        dh = _where_real(real, t, wide_matmul(d_gates.astype(x.dtype), back), dh)
+        dh = _where_real(real, t, wide_matmul(narrow(d_gates, x.dtype), back), dh)
         # Reading ahead, after the write, is what lets XLA update the buffer without a copy.
         return gates, dy, _read(gates, time(count + 1)), dh, dc * f
 
@@ -114,7 +117,7 @@ def _backward(args: Args, residuals: Any, cotangent: Any, *, reverse: bool) -> A
     # and keep the copies alive throughout.
     one = (jnp.isnan(dc[0, 0]) | (dc[0, 0] <= jnp.inf)).astype(x.dtype)
     return (
-        wide_matmul(d_gates.astype(x.dtype), input_kernel.T).swapaxes(0, 1),
+        wide_matmul(narrow(d_gates, x.dtype), input_kernel.T).swapaxes(0, 1),
         None,
         dh,
         dc,
