@@ -2,6 +2,7 @@
 
 import functools
 import numbers
+from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,12 +11,14 @@ from jaxtyping import Array, Float
 
 from ccvjax.ops.arrays import as_float, describe, widen
 from ccvjax.ops.derivatives import with_gradient
-from ccvjax.ops.dispatch import Lowering, dispatch, unless_cpu
+from ccvjax.ops.dispatch import Lowering, dispatch, unless_cpu, unless_gpu
 
 __all__ = ["walsh_hadamard_transform"]
 
 # The largest matrix whose product takes no longer than reading and writing the rows.
 _LAST_FACTOR = 32
+# Likewise on a GPU, in float32. Its matrix units take 16-bit rows twice as long.
+_GPU_FACTOR = 64
 
 
 def walsh_hadamard_transform(
@@ -33,13 +36,16 @@ def walsh_hadamard_transform(
         )
     if not isinstance(scale, numbers.Real):
         return (widen(walsh_hadamard_transform(x, backend=backend)) * scale).astype(x.dtype)
-    butterfly, factored = (
-        functools.partial(f, scale=float(scale)) for f in (_butterfly, _factored)
-    )
-    # H is symmetric, so the backward pass is the same transform.
-    tuned = with_gradient(butterfly, lambda x: (factored(x), None), lambda _, __, g: (factored(g),))
+    butterfly = functools.partial(_butterfly, scale=float(scale))
+
+    def tuned(transform: Callable[..., Array]) -> Callable[..., Array]:
+        run = functools.partial(transform, scale=float(scale))
+        # H is symmetric, so the backward pass is the same transform.
+        return with_gradient(butterfly, lambda x: (run(x), None), lambda _, __, g: (run(g),))
+
     lowerings = [
-        Lowering("xla", "Kronecker factors", tuned, slower=unless_cpu()),
+        Lowering("xla", "Kronecker factors", tuned(_factored), slower=unless_cpu()),
+        Lowering("xla", "large Kronecker factors", tuned(_in_large_factors), slower=unless_gpu()),
         Lowering("reference", "butterfly", butterfly),
     ]
     return dispatch(
@@ -71,6 +77,22 @@ def _factored(x: Array, scale: float) -> Array:
         terms = map(jnp.multiply, parts, _matrix(factor, y)[:, :, None])
         y = functools.reduce(jnp.add, terms)
     return matmul(y.reshape(-1, rest), _matrix(rest, y) * scale).reshape(x.shape).astype(x.dtype)
+
+
+def _in_large_factors(x: Array, scale: float) -> Array:
+    """As `_factored`, in products alone. The first is exact in the type of `x`."""
+    n, wide = x.shape[-1], widen(x).dtype
+    matmul = functools.partial(
+        jnp.matmul, precision=lax.Precision.HIGHEST, preferred_element_type=wide
+    )
+    done = min(n, _GPU_FACTOR * (2 if x.dtype.itemsize == 2 else 1))
+    y = matmul(x.reshape(x.size // done, done), _matrix(done, x))
+    while done < n:
+        factor = min(n // done, _GPU_FACTOR)
+        y = y.reshape(x.size // (factor * done), factor, done)
+        y = matmul(jnp.broadcast_to(_matrix(factor, y), (len(y), factor, factor)), y)
+        done *= factor
+    return (y * scale).reshape(x.shape).astype(x.dtype)
 
 
 def _matrix(n: int, like: Array) -> np.ndarray:

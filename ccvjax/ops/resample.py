@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from ccvjax.ops.arrays import as_array, as_float, describe, is_float, narrow, widen
 from ccvjax.ops.derivatives import Args, with_gradient
-from ccvjax.ops.dispatch import Lowering, dispatch, unless_cpu
+from ccvjax.ops.dispatch import Lowering, dispatch, unless_cpu, unless_gpu
 from ccvjax.ops.pooling import FEW_TAPS
 from ccvjax.ops.sharding import varying_like
 from ccvjax.ops.windows import MANY_CHANNELS, take_rows, unit_window
@@ -79,7 +79,8 @@ def upsample(
             functools.partial(_repeated, size),
             cannot=None if repeats else "the pixels are not just repeated evenly",
         ),
-        Lowering("xla", "gathers in both passes", tuned, slower=unless_cpu()),
+        # A GPU scatters with atomic additions, whose order changes from run to run.
+        Lowering("xla", "gathers in both passes", tuned, slower=unless_cpu() and unless_gpu()),
         Lowering("reference", "gathers, and scatters in backward", forward),
     ]
     return dispatch("upsample", lowerings, (x,), backend=backend, batched=(True,))

@@ -7,6 +7,7 @@ import pytest
 
 from ccvjax.ops import walsh_hadamard_transform
 from tests.support.checks import assert_close, assert_transforms, normal, value_and_gradients
+from tests.support.kernels import XLA, Backend
 
 
 def columns(n, which):
@@ -42,10 +43,12 @@ def test_a_list_and_a_traced_scale():
     ]
 
 
-def test_bfloat16_is_rounded_only_once():
+@pytest.mark.parametrize("backend", [XLA, Backend("xla", "cuda")], ids=["own", "gpu"])
+def test_bfloat16_is_rounded_only_once(backend):
     x = jnp.asarray(np.random.default_rng(0).integers(-200, 200, (2, 1024)), jnp.bfloat16)
     exact = np.asarray(x, np.float64) @ columns(1024, np.arange(1024))
-    assert jax.jit(walsh_hadamard_transform)(x).tolist() == exact.astype(jnp.bfloat16).tolist()
+    y = jax.jit(backend.bind(walsh_hadamard_transform))(x)
+    assert y.tolist() == exact.astype(jnp.bfloat16).tolist()
 
 
 def test_it_works_under_every_transformation():
