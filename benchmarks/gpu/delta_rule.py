@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+import ccvjax as cx
 from benchmarks.harness import OURS, Case, lazy
 from ccvjax import ops
 
@@ -25,9 +26,10 @@ def tokens(batch: int, time: int, key_heads: int, heads: int, size: int) -> list
 def delta_case(
     batch: int, time: int, key_heads: int, heads: int, size: int, backward: bool
 ) -> Case:
-    def contender(backend: str | None) -> Callable[[], Any]:
+    def contender(backend: str) -> Callable[[], Any]:
         def step(cotangent: Any, *args: Any) -> Any:
-            y, pull_back = jax.vjp(lambda *xs: ops.gated_delta(*xs, backend=backend)[0], *args)
+            with cx.backend(backend):
+                y, pull_back = jax.vjp(lambda *xs: ops.gated_delta(*xs)[0], *args)
             return (y, *pull_back(cotangent)) if backward else y
 
         return functools.partial(jax.jit(step), *tokens(batch, time, key_heads, heads, size))
@@ -36,7 +38,10 @@ def delta_case(
         f"gated_delta {'forward+backward' if backward else 'forward only'}, {batch}x{time}, "
         f"{key_heads} key heads and {heads} value heads of {size}"
     )
-    contenders = {OURS: lazy(lambda: contender(None)), "our xla": lazy(lambda: contender("xla"))}
+    contenders = {
+        OURS: lazy(lambda: contender("pallas")),
+        "our XLA lowering": lazy(lambda: contender("xla")),
+    }
     return Case(name, contenders, 2e-2)
 
 

@@ -39,7 +39,6 @@ def roi_case(
     strides: tuple[int, ...] = ONE_MAP,
     images: int = 2,
     channels: int = 256,
-    backend: str | None = None,
 ) -> Case:
     corners, image, level = proposals(boxes, images, strides)
     scales = [1 / stride for stride in strides]
@@ -57,7 +56,7 @@ def roi_case(
             def pool(*maps: Any) -> Any:
                 options: Any = {"spatial_scale": scales, "sampling_ratio": ratio}
                 return ops.roi_align(
-                    maps, corners, bins, image_index=image, level=level, backend=backend, **options
+                    maps, corners, bins, image_index=image, level=level, backend="pallas", **options
                 )
 
             pooled, pull_back = jax.vjp(pool, *maps)

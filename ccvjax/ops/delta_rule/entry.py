@@ -12,7 +12,7 @@ from ccvjax.ops.arrays import as_float, describe, widen
 from ccvjax.ops.delta_rule import chunked, parallel
 from ccvjax.ops.delta_rule.reference import by_token
 from ccvjax.ops.derivatives import with_gradient
-from ccvjax.ops.dispatch import Lowering, dispatch
+from ccvjax.ops.dispatch import Lowering, dispatch, unless_gpu
 from ccvjax.pallas.requirements import gpu_obstacle
 
 __all__ = ["gated_delta"]
@@ -47,14 +47,14 @@ def gated_delta(
     With `state_checkpoint_count=K` the states after the last `K + 1` tokens are returned, latest
     first and joined along the heads, as in ccv.
 
-    The arithmetic is in at least float32, with one exception: on an accelerator, with q, k and v
-    in bfloat16, the products within chunks round their operands to that type. The outputs have the
-    type of `v`, and the states that of `state`, or float32 without one. ccv has no gradient for
-    this operation.
+    The arithmetic is in at least float32, with one exception: if q, k and v are in bfloat16, the
+    lowerings for GPUs round the operands of their products to that type. The outputs have the type
+    of `v`, and the states that of `state`, or float32 without one. ccv has no gradient for this
+    operation.
 
-    All but the shortest sequences run in chunks, of 32 tokens on a CPU and up to 128 elsewhere, so
-    a NaN also reaches the earlier outputs of its chunk. To pad a sequence, use finite tokens with
-    `beta = 0` and `a = 1`.
+    All but the shortest sequences run in chunks, of 32 tokens or on a GPU up to 128, so a NaN also
+    reaches the earlier outputs of its chunk. To pad a sequence, use finite tokens with `beta = 0`
+    and `a = 1`.
     """
     q, k, v, decay, beta = (as_float(x) for x in (q, k, v, decay, beta))
     if q.ndim != 4 or v.ndim != 4:
@@ -78,11 +78,13 @@ def _lowerings(args: tuple[Array, ...], log_decay: bool, checkpoints: int) -> li
     in_bfloat16 = all(x.dtype == jnp.bfloat16 for x in args[:3]) and all(
         x.dtype.itemsize <= 4 for x in args
     )
-    if context.platform() == "cpu":
-        name, in_chunks = "chunks", lowered(chunked.by_chunk, chunked.in_turn, chunked.CHUNK)
+    walk: chunked.Walk
+    if unless_gpu():
+        name, walk, chunk = "chunks", chunked.in_turn, chunked.CHUNK
     else:
         walk = functools.partial(parallel.side_by_side, in_bfloat16)
-        name, in_chunks = "chunks side by side", lowered(chunked.by_chunk, walk, parallel.CHUNK)
+        name, chunk = "chunks side by side", parallel.CHUNK
+    in_chunks = lowered(chunked.by_chunk, walk, chunk)
 
     if not in_bfloat16:
         no_kernel: str | None = "it needs q, k and v in bfloat16, and nothing in float64"
@@ -96,14 +98,13 @@ def _lowerings(args: tuple[Array, ...], log_decay: bool, checkpoints: int) -> li
     tokens = q.shape[1] - checkpoints
     small = tokens < _LEAST_TOKENS or q.shape[3] * v.shape[3] < _LEAST_STATE
     slower = "the sequence or the state is small" if small else None
+    empty = None if tokens else "there are no tokens"
     kernels = functools.partial(_run_kernels, in_chunks, context.current().interpret)
     return [
         Lowering(
             "pallas", "Hopper kernels", kernels, platform="cuda", cannot=no_kernel, slower=slower
         ),
-        Lowering(
-            "xla", name, in_chunks, cannot=None if tokens else "there are no tokens", slower=slower
-        ),
+        Lowering("xla", name, in_chunks, cannot=empty, slower=slower),
         Lowering("reference", "one token at a time", lowered(by_token)),
     ]
 

@@ -1,6 +1,6 @@
-"""The chunks of the gated delta rule side by side, for accelerators.
+"""The chunks of the gated delta rule side by side, for GPUs.
 
-Each turn of a loop costs an accelerator several launches, however little it does. So whatever does
+Each turn of a loop costs a GPU several launches, however little it does. So whatever does
 not need the state is done for all chunks at once, before or after a loop of two products.
 """
 
