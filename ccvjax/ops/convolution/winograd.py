@@ -7,18 +7,16 @@ multiplications at `m = 4`. The backward pass transforms the cotangent once for 
 
 import functools
 import math
-import operator
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Float
 
 from ccvjax.ops.arrays import widen
 from ccvjax.ops.convolution.common import Source, over_slices, tuned
 from ccvjax.ops.dispatch import Lowering, unless_cpu
 from ccvjax.ops.products import on_all_cores, unfused
-from ccvjax.ops.windows import Pairs, Window, pad_spatial
+from ccvjax.ops.windows import Pairs, Window, pad_spatial, take_rows
 
 # Where the polynomials are evaluated, beside infinity. These round less than 0, ±1 and ±2 do.
 POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
@@ -114,27 +112,26 @@ def _transform_kernel(kernel: Array, tile: int) -> Float[Array, "points inputs f
 
 def _transform_input(x: Array, padding: Pairs, tile: int) -> Float[Array, "points tiles channels"]:
     """Bᵀ·d·B of each overlapping tile `d`. The points are ordered by column, then row."""
-    matrix = _matrices(tile)[2]
-    x = widen(x)
-    for axis, (before, after) in zip((1, 3), padding, strict=True):
-        # Padding each axis just before its turn also keeps XLA from fusing the two turns, which
-        # would repeat the first for every use.
-        widths = [(0, 0)] * x.ndim
-        widths[axis] = (before, after + -(x.shape[axis] + before + after - 2) % tile)
-        x = jnp.pad(x, widths)
-        stop = x.shape[axis] - tile - 1
-        taps = [lax.slice_in_dim(x, i, stop + i, tile, axis) for i in range(tile + 2)]
-        x = _combine(matrix, taps, 0)
-    return x.reshape((tile + 2) ** 2, -1, x.shape[-1])
+    batch, height, width, channels = x.shape
+    counts = (
+        -(-(n + sum(pad) - 2) // tile) for n, pad in zip((height, width), padding, strict=True)
+    )
+    down, across, example, row, column = jnp.indices(
+        (tile + 2, tile + 2, batch, *counts), jnp.int32
+    )
+    row, column = row * tile + down - padding[0][0], column * tile + across - padding[1][0]
+    inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
+    pixels = take_rows(widen(x).reshape(-1, channels), (example * height + row) * width + column)
+    tiles = jnp.where(inside.reshape(-1, 1), pixels, 0).reshape((tile + 2) ** 2, -1, channels)
+    return _product(_on_both_axes(_matrices(tile)[2]), tiles)
 
 
 def _transform_output(products: Array, spatial: tuple[int, ...], tile: int) -> Array:
     """Aᵀ·p·A of each tile of products, put together as images."""
-    matrix = _matrices(tile)[0].T
     rows, columns = (-(-n // tile) for n in spatial)
     channels = products.shape[-1]
-    y = _product(matrix, products.reshape(tile + 2, tile + 2, -1, rows, columns, channels))
-    y = _combine(matrix, list(y.transpose(1, 2, 3, 4, 0, 5)), 2)
+    y = _product(_on_both_axes(_matrices(tile)[0]).T, products)
+    y = y.reshape(tile, tile, -1, rows, columns, channels).transpose(2, 3, 0, 4, 1, 5)
     return y.reshape(-1, rows * tile, columns * tile, channels)[:, : spatial[0], : spatial[1]]
 
 
@@ -145,8 +142,9 @@ def _transform_blocks(x: Array, tile: int) -> Float[Array, "points channels tile
     _, _, width, channels = x.shape
     blocks = x.reshape(-1, tile, width // tile, tile, channels).transpose(1, 3, 0, 2, 4)
     # Only a transpose of just the last two axes is vectorised, so it is a step of its own.
-    transform = unfused(functools.partial(_product, _on_both_axes(matrix)))
-    return unfused(lambda b: transform(b.mT))(blocks.reshape(tile**2, -1, channels))
+    return unfused(lambda b: _product(_on_both_axes(matrix), b.mT))(
+        blocks.reshape(tile**2, -1, channels)
+    )
 
 
 def _on_both_axes(matrix: np.ndarray) -> np.ndarray:
@@ -156,15 +154,5 @@ def _on_both_axes(matrix: np.ndarray) -> np.ndarray:
 
 def _product(matrix: np.ndarray, x: Array) -> Array:
     """`matrix` applied to the first axis of `x`."""
-    return (matrix.astype(x.dtype) @ x.reshape(len(x), -1)).reshape(-1, *x.shape[1:])
-
-
-def _combine(matrix: np.ndarray, taps: list[Array], axis: int) -> Array:
-    """`matrix` applied to a list of arrays in one fused loop. Its rows become a new `axis`."""
-    shape = [1] * (taps[0].ndim + 1)
-    shape[axis] = -1
-    terms = (
-        column.astype(tap.dtype).reshape(shape) * jnp.expand_dims(tap, axis)
-        for column, tap in zip(matrix.T, taps, strict=True)
-    )
-    return functools.reduce(operator.add, terms)
+    y = unfused(lambda x: matrix.astype(x.dtype) @ x.reshape(len(x), -1))(x)
+    return y.reshape(-1, *x.shape[1:])
