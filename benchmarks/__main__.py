@@ -13,7 +13,7 @@ from benchmarks import gpu, harness, suites
 
 def main() -> None:
     package = gpu if harness.on_gpu() else suites
-    names = [module.name for module in pkgutil.iter_modules(package.__path__)]
+    names = [x.name for x in pkgutil.iter_modules(package.__path__) if x.name[0] != "_"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(names)}; all by default")
     parser.add_argument("-k", default="", help="run only the cases whose name contains this")
