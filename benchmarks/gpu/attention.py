@@ -56,7 +56,9 @@ class Work:
 
     def flops(self) -> float:
         stops = np.arange(self.length) + 1 if self.causal else self.length
-        pairs = self.batch * self.filled if self.filled else (stops - self.first_keys()).sum(dtype=int)
+        pairs = (
+            self.batch * self.filled if self.filled else (stops - self.first_keys()).sum(dtype=int)
+        )
         return 4.0 * pairs * self.heads * self.depth
 
 

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from ccvjax.ops.arrays import widen
 from ccvjax.ops.attend.reference import reference, visible_pairs
 from ccvjax.ops.attend.tiled import sink_gradient
 from ccvjax.ops.derivatives import with_gradient
@@ -40,8 +39,7 @@ def attend(
 
     def backward(args: tuple[Any, ...], saved: tuple[Array, Array], g: Array) -> tuple[Any, ...]:
         (q, k, v, sinks, _, _, pattern), (out, log_total) = args, saved
-        delta = (widen(out) * widen(g)).sum(3).mT
-        gradients = kernels.backward(q, k, v, g, log_total, delta, pattern, **settings)
+        *gradients, delta = kernels.backward(q, k, v, g, out, log_total, pattern, **settings)
         if sinks is not None:
             sinks = sink_gradient(sinks[:, None] - log_total / LOG2_E, delta)
         return *gradients, sinks, None, None, jax.tree.map(lambda _: None, pattern)

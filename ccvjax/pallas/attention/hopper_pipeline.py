@@ -2,6 +2,7 @@
 
 A piece of work is a block of 128 rows of one head. Its rows stay in shared memory while the tiles
 that it can see stream past. One warpgroup only issues TMA loads, and two compute, on 64 rows each.
+A core runs one thread block through all its pieces, and loads the next during the end of this one.
 """
 
 import dataclasses
@@ -18,7 +19,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from ccvjax.pallas.launch import gpu_kernel, probe_operands
-from ccvjax.tiling.key_ranges import Pattern, TileSpan
+from ccvjax.tiling.dealing import deal
+from ccvjax.tiling.key_tiles import TileSpan
 
 T = TypeVar("T")
 Ref = Any
@@ -32,6 +34,8 @@ MOST_STAGES = 4
 # The three warpgroups divide 512 registers a thread.
 COMPUTE_REGISTERS, LOADER_REGISTERS = 240, 24
 H100_CORES = 132
+# Starting and ending a piece, as that many more rows streaming past.
+PIECE_COST = 96
 
 
 @jax.tree_util.register_dataclass
@@ -58,8 +62,8 @@ class Ring:
             plgpu.copy_gmem_to_smem(source, buffer.at[stage], self.filled.at[stage])
 
     def drain(self, loads: Array) -> None:
-        for stage in range(self.stages):
-            pl.when(stage < loads)(functools.partial(plgpu.barrier_wait, self.freed.at[stage]))
+        used = jnp.minimum(loads, self.stages)
+        pl.loop(0, used)(lambda stage: plgpu.barrier_wait(self.freed.at[stage]))
 
     def take(self, number: Array) -> list[Ref]:
         plgpu.barrier_wait(self.filled.at[self.stage(number)])
@@ -108,6 +112,8 @@ class Work(NamedTuple):
     span: TileSpan
     # Its rows of the arrays that stay.
     resident: list[Ref]
+    # Frees them for the next piece. Not for `in_place`.
+    release: Callable[[], None]
     streams: Sequence[Ring]
     # The number, in every stream, of the first tile. The tiles of several heads follow each other.
     first_load: Array
@@ -123,43 +129,44 @@ def run(
     outputs: Sequence[jax.ShapeDtypeStruct],
     spans: TileSpan,
     tile: int,
-    workers: int | None,
-    backwards: bool,
     interpret: bool,
+    in_place: bool = False,
+    workers: int | None = None,
 ) -> Sequence[Array]:
     """Launches `compute(work, *tables)`, which returns its rows of `outputs`.
 
     An array is `[batch, length, head, depth]`, or `[batch, head, length]` for one value per
     token. The arrays of a stream arrive together. `tables` are left in global memory.
-    `backwards` starts with the last blocks, for when those take longest.
+    With `in_place` the results leave through the resident rows' memory, and need none of their own.
     """
     batch, length, heads, _ = resident[0].shape
     stream_heads = streams[0][0].shape[2]
     heads_per_piece = max(stream_heads // heads, 1)
     blocks = pl.cdiv(length, BLOCK)
-    pieces = batch * heads * blocks
-    thread_blocks = min(pieces, workers or pieces)
+    cores = 2 if interpret else getattr(jax.devices()[0], "core_count", H100_CORES)
+    workers = min(batch * heads * blocks, workers or cores)
+    costs = (spans.stop - spans.start) * (tile * heads_per_piece) + PIECE_COST
+    shares = deal(costs, batch, heads, workers)
 
     def body(inputs: Any, *refs: Any) -> None:
-        resident, streams, spans, tables = inputs
+        resident, streams, spans, shares, tables = inputs
         *outputs, held, rings, staging, turns = refs
         warpgroup, worker = lax.axis_index("warpgroup"), lax.axis_index("worker")
-        count = lax.div(pieces - worker + thread_blocks - 1, thread_blocks)
 
-        def each_piece(step: Callable[[Piece], None]) -> Array:
-            def advance(number: Array, loads: Array) -> Array:
-                index = worker + number * thread_blocks
+        def each_piece(step: Callable[[Piece], None]) -> tuple[Array, Array]:
+            """Gives the numbers of pieces and of tiles."""
+
+            def advance(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+                number, loads, index = carry
+                following = shares[worker, number + 1]
                 block, rest = lax.rem(index, blocks), lax.div(index, blocks)
-                block = blocks - 1 - block if backwards else block
                 example, head = lax.div(rest, heads), lax.rem(rest, heads)
                 span = TileSpan(*(x[example if x.shape[0] > 1 else 0, block] for x in spans))
                 step(Piece(number, example, head, block * BLOCK, span, loads))
-                return loads + (span.stop - span.start) * heads_per_piece
+                return number + 1, loads + (span.stop - span.start) * heads_per_piece, following
 
-            zero = jnp.int32(0)
-            if thread_blocks == pieces:
-                return advance(zero, zero)
-            return lax.fori_loop(0, count, advance, zero)
+            first = jnp.int32(0), jnp.int32(0), shares[worker, 0]
+            return lax.while_loop(lambda carry: carry[2] >= 0, advance, first)[:2]
 
         def load(piece: Piece) -> None:
             number, example, head, first_row, span, first_load = piece
@@ -179,11 +186,15 @@ def run(
             first_row += warpgroup * ROWS
             mine = [x.at[pl.ds(warpgroup * ROWS, ROWS)] for x in held.take(number)]
             rows, turn = pl.Slice(first_row, ROWS), Turn(turns, warpgroup)
-            part = Work(example, head, rows, span, mine, rings, first_load, turn)
+            release = functools.partial(held.release, number)
+            part = Work(example, head, rows, span, mine, release, rings, first_load, turn)
             results = compute(part, *tables)
-            held.release(number)
             targets = [_window(x, example, head, first_row, ROWS) for x in outputs]
-            pl.when(first_row < length)(lambda: _store(results, staging, targets, warpgroup))
+            buffers = mine if in_place else [x.at[warpgroup] for x in staging]
+            pl.when(first_row < length)(lambda: _store(results, buffers, targets))
+            if in_place:
+                plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+                release()
 
         @pl.when(warpgroup < WARPGROUPS)
         def _() -> None:
@@ -196,20 +207,20 @@ def run(
         @pl.when(warpgroup == WARPGROUPS)
         def _() -> None:
             plgpu.set_max_registers(LOADER_REGISTERS, action="decrease")
-            loads = each_piece(load)
+            count, loads = each_piece(load)
             held.drain(count)
             for ring in rings:
                 ring.drain(loads)
 
-    inputs, structure = jax.tree.flatten((resident, streams, spans, tables))
+    inputs, structure = jax.tree.flatten((resident, streams, spans, shares, tables))
     return gpu_kernel(
         lambda *refs: body(
             jax.tree.unflatten(structure, refs[: len(inputs)]), *refs[len(inputs) :]
         ),
         interpret=interpret,
         out_type=tuple(outputs),
-        scratch_types=_scratch(resident, streams, outputs, tile, interpret),
-        grid=(thread_blocks,),
+        scratch_types=_scratch(resident, streams, [] if in_place else outputs, tile, interpret),
+        grid=(workers,),
         grid_names=("worker",),
         num_threads=WARPGROUPS + 1,
         thread_name="warpgroup",
@@ -226,30 +237,19 @@ def each_tile(span: TileSpan, heads: int, step: Callable[[Any, Array, T], T], ca
     return of_head(0, carry) if heads == 1 else lax.fori_loop(0, heads, of_head, carry)
 
 
-def worker_count(pattern: Pattern, interpret: bool) -> int | None:
-    """How many thread blocks share the pieces, or None for one each.
-
-    One block a core loads its next piece during the end of this one, which matters when pieces
-    are short. Plain causal pieces are long and uneven, and the hardware deals those out better.
-    """
-    if pattern.causal and pattern.window is None and pattern.q_segments is None:
-        return None
-    return 2 if interpret else getattr(jax.devices()[0], "core_count", H100_CORES)
-
-
 def _window(x: Ref, example: Array, head: Array, first: Array, size: int) -> Ref:
     rows = pl.ds(first, size)
     return x.at[example, rows, head] if x.ndim == 4 else x.at[example, head, rows]
 
 
-def _store(results: Any, staging: Sequence[Ref], targets: Sequence[Ref], warpgroup: Array) -> None:
+def _store(results: Any, staging: Sequence[Ref], targets: Sequence[Ref]) -> None:
     """Matrices leave by TMA, which clips them at the end of the array. They come first."""
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
     for result, buffer in zip(results, staging, strict=False):
-        buffer[warpgroup] = result.astype(buffer.dtype)
+        buffer[...] = result.astype(buffer.dtype)
     plgpu.commit_smem()
     for buffer, target in zip(staging, targets, strict=False):
-        plgpu.copy_smem_to_gmem(buffer.at[warpgroup], target)
+        plgpu.copy_smem_to_gmem(buffer, target)
     for result, target in list(zip(results, targets, strict=True))[len(staging) :]:
         target[...] = result
 

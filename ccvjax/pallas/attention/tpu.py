@@ -19,7 +19,8 @@ from jaxtyping import Array
 from ccvjax.pallas.attention.sizes import tpu_tile
 from ccvjax.pallas.attention.softmax import first_peaks, softmax_end, softmax_step, weights_of
 from ccvjax.pallas.launch import tpu_kernel
-from ccvjax.tiling.key_ranges import Limits, Pattern, Schedule, TileSpan, padded, schedule
+from ccvjax.tiling.key_ranges import Pattern, padded
+from ccvjax.tiling.key_tiles import Limits, Schedule, TileSpan, schedule
 
 Ref = Any
 
@@ -94,13 +95,15 @@ def backward(
     k: Array,
     v: Array,
     g: Array,
+    out: Array,
     log_total: Array,
-    delta: Array,
     pattern: Pattern,
     *,
     scale: float,
     interpret: bool,
-) -> tuple[Array, Array, Array]:
+) -> tuple[Array, Array, Array, Array]:
+    """dq, dk, dv, and `delta`, which is ⟨out, g⟩ as `[batch, head, query]`."""
+    delta = (out.astype(jnp.float32) * g.astype(jnp.float32)).sum(3).mT
     (_, queries, _, depth), (_, keys, _, value) = q.shape, v.shape
     size = tpu_tile(q, k, v, pattern)
     q_t, g_t = (_by_head(x, size, False, 3) for x in (q, g))
@@ -139,7 +142,7 @@ def backward(
         scratch=[(size, depth), (size, value)],
     )
     dq, dk, dv = dq.transpose(0, 3, 1, 2), dk.swapaxes(1, 2), dv.swapaxes(1, 2)
-    return dq[:, :queries], dk[:, :keys], dv[:, :keys]
+    return dq[:, :queries], dk[:, :keys], dv[:, :keys], delta
 
 
 def _zero(_: Any, *sums: Ref) -> None:
@@ -165,7 +168,7 @@ def _run(
     query_heads = inputs[0].array.shape[1]
     heads_per_block = query_heads // heads
     spans = plan.query_tiles if by_keys else plan.key_tiles
-    *of_queries, k_ids = plan.limits
+    *of_queries, k_ids = plan.of_queries
     limits = [
         *(None if x is None else Operand(x[:, None, None], False, 3) for x in of_queries),
         None if k_ids is None else Operand(k_ids[:, None, :, None], True, 2),

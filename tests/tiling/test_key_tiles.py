@@ -2,7 +2,8 @@ import jax
 import numpy as np
 import pytest
 
-from ccvjax.tiling.key_ranges import Pattern, key_ranges, schedule
+from ccvjax.tiling.key_ranges import Pattern, key_ranges
+from ccvjax.tiling.key_tiles import schedule
 
 plan_of = jax.jit(schedule, static_argnums=(1, 2, 3, 4))
 
@@ -46,3 +47,20 @@ def test_packed_sequences_visit_only_their_own_tiles_in_any_order_of_ids():
 )
 def test_pairs_up_only_where_nothing_is_padding(causal, window, queries, keys, expected):
     assert Pattern(causal, window, None, None, None).pairs_up(queries, keys) == expected
+
+
+@pytest.mark.parametrize("offsets", [(2, 1), (2, 37)])
+def test_no_visible_pair_is_skipped_and_no_hidden_pair_goes_unmasked(offsets):
+    for seed in range(40):
+        random = np.random.default_rng(seed)
+        names = random.choice([-1, 0, 1, 255, 256, 2**30], 4)
+        q_ids, k_ids = (names[np.sort(random.integers(4, size=(2, n)))] for n in (37, 45))
+        offset = random.integers(-5, 30, offsets)
+        lag = (np.arange(37) + offset)[..., None] - np.arange(45)
+        visible = (lag >= 0) & (lag < 20) & (q_ids[..., None] == k_ids[:, None])
+        plan = jax.device_get(plan_of(Pattern(True, 20, offset, q_ids, k_ids), 37, 45, 4, 8))
+        for b, i, j in np.ndindex(2, 10, 6):
+            tile = visible[b, 4 * i : 4 * i + 4, 8 * j : 8 * j + 8]
+            for spans, block, other in ((plan.key_tiles, i, j), (plan.query_tiles, j, i)):
+                assert spans.start[b, block] <= other < spans.stop[b, block] or not tile.any()
+                assert tile.all() or not spans.is_full(other)[b, block]

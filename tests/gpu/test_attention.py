@@ -1,0 +1,94 @@
+"""Attention on a GPU, at sizes where each core works through many blocks and races would show."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from ccvjax import ops
+from tests.support.attention import operands
+from tests.support.checks import normal
+from tests.support.kernels import needs_gpu
+
+pytestmark = needs_gpu
+
+
+def documents(batch, length, count):
+    cuts = np.random.default_rng(count).integers(length, size=(batch, 1, count))
+    return (cuts <= np.arange(length)[:, None]).sum(2)
+
+
+DENSE = {
+    "full": ({"batch": 3, "queries": 1001, "keys": 777, "heads": 12}, {}),
+    "causal": ({"batch": 5, "queries": 1100, "heads": 8, "depth": 128}, {"causal": True}),
+    "window": (
+        {"batch": 4, "queries": 999, "heads": 16, "kv_heads": 8},
+        {"causal": True, "window": 200},
+    ),
+}
+SPARSE = {
+    "window and sinks": (
+        {"batch": 3, "queries": 1500, "heads": 16, "kv_heads": 4, "depth": 128},
+        {"causal": True, "window": 300, "sinks": normal(3, 16)},
+    ),
+    "packed": (
+        {"batch": 3, "queries": 2000, "heads": 9},
+        {"causal": True, "segment_ids": documents(3, 2000, 7)},
+    ),
+    "packed, both ways, ids that return": (
+        {"batch": 2, "queries": 1531, "heads": 16, "depth": 96},
+        {"segment_ids": documents(2, 1531, 12) % 5 * 256},
+    ),
+    "an offset for each example": (
+        {"batch": 4, "queries": 700, "keys": 1300, "heads": 8},
+        {"causal": True, "q_offset": np.int32([600, 0, -130, 333])},
+    ),
+}
+CASES = DENSE | SPARSE
+
+
+@pytest.mark.parametrize(
+    ("backend", "case", "dtype", "tolerance"),
+    [
+        *(("pallas", case, jnp.bfloat16, 8e-3) for case in CASES),
+        *(("pallas", case, jnp.float16, 1e-3) for case in ("causal", "packed")),
+        *(("cudnn", case, jnp.bfloat16, 8e-3) for case in DENSE),
+        ("cudnn", "causal", jnp.float16, 1e-3),
+        ("xla", "packed", jnp.bfloat16, 8e-3),
+        ("xla", "window and sinks", jnp.float16, 1e-3),
+    ],
+)
+def test_16_bits_follow_float32_on_every_run(backend, case, dtype, tolerance):
+    sizes, options = CASES[case]
+    q, k, v = operands(**sizes)
+    args = [jnp.asarray(x, dtype) for x in (normal(7, *q.shape), q, k, v)]
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def passes(backend, g, *args):
+        given = {name: x for name, x in options.items() if isinstance(x, np.ndarray)}
+        given = jax.lax.optimization_barrier(given)
+        attend = functools.partial(ops.attention, **options | given, backend=backend)
+        out, pull_back = jax.vjp(attend, *args)
+        return [x.astype(jnp.float32) for x in (out, *pull_back(g))]
+
+    expected = passes("reference", *(x.astype(jnp.float32) for x in args))
+    first = passes(backend, *args)
+    for actual, wanted in zip(first, expected, strict=True):
+        assert jnp.linalg.norm(actual - wanted) < tolerance * jnp.linalg.norm(wanted)
+        assert abs(actual - wanted).max() < 2 * tolerance * abs(wanted).max()
+    # cuDNN adds up the gradient of q in the order in which its blocks happen to finish.
+    for _ in range(30 if backend == "pallas" else 0):
+        assert all(map(jnp.array_equal, passes(backend, *args), first))
+
+
+@pytest.mark.parametrize("backend", ["pallas", "cudnn"])
+@pytest.mark.parametrize("poisoned", range(3))
+def test_a_nan_that_is_seen_reaches_its_head_alone(backend, poisoned):
+    args = operands(queries=300, heads=2)
+    args[poisoned][0, 0, 1, 3] = np.nan
+    attend = functools.partial(ops.attention, causal=True, backend=backend)
+    out = jax.jit(attend)(*(jnp.asarray(x, jnp.bfloat16) for x in args))
+    assert jnp.isnan(out[0, 0, 1]).any()
+    assert jnp.isfinite(out[:, :, 0]).all()
