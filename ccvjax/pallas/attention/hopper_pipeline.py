@@ -65,17 +65,17 @@ class Ring:
         used = jnp.minimum(loads, self.stages)
         pl.loop(0, used)(lambda stage: plgpu.barrier_wait(self.freed.at[stage]))
 
-    def take(self, number: Array) -> list[Ref]:
+    def take(self, number: Array, rows: Any = slice(None)) -> list[Ref]:
         plgpu.barrier_wait(self.filled.at[self.stage(number)])
-        return self._probed(number)
+        return self._probed(number, rows)
 
-    def release(self, number: Array) -> None:
+    def release(self, number: Array, rows: Any = slice(None)) -> None:
         """Call it only after the wait for every product that reads this stage."""
-        self._probed(number)
+        self._probed(number, rows)
         plgpu.barrier_arrive(self.freed.at[self.stage(number)])
 
-    def _probed(self, number: Array) -> list[Ref]:
-        buffers = [buffer.at[self.stage(number)] for buffer in self.buffers]
+    def _probed(self, number: Array, rows: Any) -> list[Ref]:
+        buffers = [buffer.at[self.stage(number), rows] for buffer in self.buffers]
         probe_operands(*buffers, interpret=self.interpret)
         return buffers
 
@@ -184,14 +184,14 @@ def run(
         def work(piece: Piece) -> None:
             number, example, head, first_row, span, first_load = piece
             first_row += warpgroup * ROWS
-            mine = [x.at[pl.ds(warpgroup * ROWS, ROWS)] for x in held.take(number)]
+            own = pl.ds(warpgroup * ROWS, ROWS)
+            mine, release = held.take(number, own), functools.partial(held.release, number, own)
             rows, turn = pl.Slice(first_row, ROWS), Turn(turns, warpgroup)
-            release = functools.partial(held.release, number)
             part = Work(example, head, rows, span, mine, release, rings, first_load, turn)
             results = compute(part, *tables)
             targets = [_window(x, example, head, first_row, ROWS) for x in outputs]
             buffers = mine if in_place else [x.at[warpgroup] for x in staging]
-            pl.when(first_row < length)(lambda: _store(results, buffers, targets))
+            _store(results, buffers, targets, first_row < length)
             if in_place:
                 plgpu.wait_smem_to_gmem(0, wait_read_only=True)
                 release()
@@ -242,15 +242,22 @@ def _window(x: Ref, example: Array, head: Array, first: Array, size: int) -> Ref
     return x.at[example, rows, head] if x.ndim == 4 else x.at[example, head, rows]
 
 
-def _store(results: Any, staging: Sequence[Ref], targets: Sequence[Ref]) -> None:
-    """Matrices leave by TMA, which clips them at the end of the array. They come first."""
-    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-    for result, buffer in zip(results, staging, strict=False):
-        buffer[...] = result.astype(buffer.dtype)
-    plgpu.commit_smem()
-    for buffer, target in zip(staging, targets, strict=False):
-        plgpu.copy_smem_to_gmem(buffer, target)
-    for result, target in list(zip(results, targets, strict=True))[len(staging) :]:
+def _store(results: Any, buffers: Sequence[Ref], targets: Sequence[Ref], has_rows: Array) -> None:
+    """Matrices come first, and leave by TMA, which clips them at the end of the array.
+
+    Vectors are whole blocks long, and are written whole: the next kernel reads their padding.
+    """
+
+    @pl.when(has_rows)
+    def _() -> None:
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        for result, buffer in zip(results, buffers, strict=False):
+            buffer[...] = result.astype(buffer.dtype)
+        plgpu.commit_smem()
+        for buffer, target in zip(buffers, targets, strict=False):
+            plgpu.copy_smem_to_gmem(buffer, target)
+
+    for result, target in list(zip(results, targets, strict=True))[len(buffers) :]:
         target[...] = result
 
 
