@@ -26,7 +26,7 @@ from benchmarks.sweep.work import Work
 
 TOLERANCES = {"float32": 1e-3, "bfloat16": 5e-2}
 # Rows that are compiled and checked before any of them is timed.
-BATCH = 48
+BATCH = 64
 
 Prepared = dict[tuple[str, str, str], Case]
 

@@ -162,7 +162,7 @@ class Program:
     def predict(self, state: State, inputs: Any, mutable: str | Sequence[str] = ()) -> Any:
         """The outputs in test mode. With `mutable` collections it returns `outputs, state`."""
         mutable = (mutable,) if isinstance(mutable, str) else tuple(mutable)
-        if unknown := set(mutable) - set(state.collections):
+        if mutable and (unknown := set(mutable) - set(state.collections)):
             raise ValueError(f"The state has {list(state.collections)}, not {sorted(unknown)}.")
         state, inputs = self._placed(state, self._signature.arguments(inputs))
         outputs, changed = self._run(

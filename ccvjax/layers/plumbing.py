@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from ccvjax.layers.base import Layer
 from ccvjax.layers.operands import operands
-from ccvjax.ops.arrays import as_array, checked_indices, is_float
+from ccvjax.ops.arrays import as_array, checked_indices, is_float, narrow
 
 __all__ = ["Cast", "Contiguous", "Copy", "Debug", "Extract", "Identity", "Move", "Set"]
 
@@ -65,7 +65,7 @@ class Cast(Layer):
             raise ValueError(
                 "It needs either a dtype or a second input to take one from, not both."
             )
-        return x.astype(others[-1].dtype if others else self.dtype)
+        return narrow(x, others[-1].dtype if others else self.dtype)
 
 
 class Set(Layer):
