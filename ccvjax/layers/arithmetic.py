@@ -136,7 +136,11 @@ class Cos(Layer):
 
 
 class Pow(Layer):
-    """`x` to the power of a constant `exponent`. A negative `x` needs a whole exponent."""
+    """`x` to the power of a constant `exponent`. A negative `x` needs a whole exponent.
+
+    On a CPU a fractional exponent goes through `exp` and `log`, with a relative error of up to
+    `10⁻⁷ · |ln x|`.
+    """
 
     exponent: float
 

@@ -64,6 +64,7 @@ def narrow(x: Array, dtype: Any) -> Array:
 
 
 @jax.custom_jvp
+@jax.jit
 def _to_bfloat16(x: Array) -> Array:
     # XLA's own conversion halves the speed of the loop that it is in.
     bits = x.view(jnp.uint32)

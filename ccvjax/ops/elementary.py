@@ -45,6 +45,7 @@ def _library_sine(x: Array, quarters: int) -> Array:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+@functools.partial(jax.jit, static_argnums=1)
 def _sine(x: Array, quarters: int) -> Array:
     def by_series(x: Array) -> Array:
         turns = jnp.round(x * (2 / math.pi))
@@ -70,6 +71,7 @@ def softplus(x: Array) -> Array:
 
 
 @jax.custom_jvp
+@jax.jit
 def _softplus(x: Array) -> Array:
     # ln(1 + u) is 2 · atanh(u / (2 + u)), and that quotient is at most a third.
     small = jnp.exp(-abs(x))

@@ -1,6 +1,5 @@
 """Matrix products that are summed in at least float32, in the forms that XLA runs well."""
 
-import functools
 from collections.abc import Callable
 
 import jax
@@ -38,16 +37,19 @@ def transposed(x: Array) -> Array:
 
 def wide_matmul(a: Array, b: Array) -> Array:
     """`a @ b` with both operands in the type of `a`, given in at least float32."""
-    b, wide = narrow(b, a.dtype), jnp.promote_types(a.dtype, jnp.float32)
-    product = functools.partial(jnp.matmul, preferred_element_type=wide)
+    b = narrow(b, a.dtype)
     if not is_widened(a):
-        return product(a, b)
+        return _product(a, b)
     if a.shape[:-1] == (1,) and b.ndim == 2:
         return wide_matmul(jnp.concatenate([a, a]), b)[:1]
     if b.shape[1:] == (1,) and a.ndim == 2:
         return wide_matmul(a, jnp.hstack([b, b]))[:, :1]
     # A transpose of the result would be folded in too, and leave a product that fails to run.
-    return unfused(product)(a, b)
+    return unfused(_product)(a, b)
+
+
+def _product(a: Array, b: Array) -> Array:
+    return jnp.matmul(a, b, preferred_element_type=jnp.promote_types(a.dtype, jnp.float32))
 
 
 def summed_outer_products(a: Float[Array, "*rows m"], b: Array) -> Float[Array, "m n"]:

@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -15,7 +16,7 @@ Keys = Int[Array, "rows n"]
 
 _FEWEST_ELEMENTS = 1024
 # Enough rows to fill a vector.
-_NETWORK_ROWS = 8
+NETWORK_ROWS = 8
 # Longer rows would need more than three passes.
 _LONGEST_ROW = 2**21
 
@@ -25,7 +26,7 @@ def stable_order(x: Array, axis: int, descending: bool) -> Int[Array, "*shape"]:
     rows = jnp.moveaxis(lax.stop_gradient(x), axis, -1)
     n, is_known = rows.shape[-1], isinstance(x.size, int)
     suits = is_known and x.size >= _FEWEST_ELEMENTS and 1 < n <= _LONGEST_ROW
-    method = _by_network if suits and x.size >= _NETWORK_ROWS * n else _by_digits
+    method = by_network if suits and x.size >= NETWORK_ROWS * n else _by_digits
 
     def tuned(rows: Array) -> Array:
         keys = as_ordered_integers(rows.reshape(-1, n))
@@ -71,8 +72,9 @@ def take(x: Array, indices: Array, axis: int = -1) -> Array:
     )
 
 
-def _by_network(keys: Keys) -> Keys:
-    """Batcher's bitonic network, which has no branches, on all rows at once."""
+@jax.jit
+def by_network(keys: Keys) -> Keys:
+    """Batcher's bitonic network, which has no branches: the ascending order of every row."""
     n = keys.shape[1]
     places = jnp.arange(n, dtype=jnp.int32)
     # Each merge starts by mirroring, so smaller keys always move down and no padding is needed.

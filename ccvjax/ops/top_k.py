@@ -11,7 +11,14 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from ccvjax.ops.arrays import as_array, describe, is_float
 from ccvjax.ops.dispatch import Lowering, dispatch, unless_cpu
 from ccvjax.ops.sharding import varying_like
-from ccvjax.ops.sorting import as_ordered_integers, canonical, flip_negatives, take
+from ccvjax.ops.sorting import (
+    NETWORK_ROWS,
+    as_ordered_integers,
+    by_network,
+    canonical,
+    flip_negatives,
+    take,
+)
 
 __all__ = ["partition"]
 
@@ -61,7 +68,13 @@ def _fastest(rows: int, n: int, count: int) -> Callable[[Rows, int, bool], Indic
     # Nanoseconds, fitted to measurements.
     heap = rows * (1.2 * n + 7 * math.log2(count) * count * (1 + math.log(n / count)))
     insertion = n * (500 + 0.2 * rows * count)
-    return _by_insertion if insertion < heap else _by_heap
+    network = 0.2 * max(rows, 4 * NETWORK_ROWS) * n * math.log2(2 * n) ** 2 + 20_000
+    costs = {_by_heap: heap, _by_insertion: insertion, _by_sorting: network}
+    return min(costs, key=costs.__getitem__)
+
+
+def _by_sorting(x: Rows, count: int, descending: bool) -> Indices:
+    return by_network(~_ranks(x, descending))[:, :count]
 
 
 def _by_heap(x: Array, count: int, descending: bool) -> Array:

@@ -17,7 +17,12 @@ def expected_indices(x, kth, descending):
 @pytest.mark.parametrize("descending", [False, True])
 @pytest.mark.parametrize(
     ("rows", "n", "kth", "lowering"),
-    [(6, 40, 40, "by heap"), (700, 13, 4, "by insertion"), (6, 70_001, 5, "by groups")],
+    [
+        (6, 40, 40, "by heap"),
+        (700, 13, 4, "by insertion"),
+        (6, 70_001, 5, "by groups"),
+        (40, 200, 150, "by sorting"),
+    ],
 )
 def test_ties_go_to_the_lower_index_and_nan_comes_first(rows, n, kth, lowering, descending):
     x = normal(0, rows, n).round()

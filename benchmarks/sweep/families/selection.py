@@ -79,6 +79,7 @@ def works() -> Iterator[Work]:
     yield from _partition(701, 1000, 5, LARGE)
     yield from _partition(3001, 60, 6)
     yield from _partition(131, 1000, 150)
+    yield from _partition(301, 500, 300)
     yield from _partition(5, 50021, 1000)
     sorts = _sort, lambda x: tuple(x.sort(stable=True))
     yield from sized("Sort", L.Sort(), *sorts, [distinct(1, 5003)], [distinct(131, 1000)])
