@@ -53,7 +53,7 @@ class ViT(Network):
         x += L.Parameter(x.shape[1:], 0.02, name="positions")()
         first = L.Parameter((self.width,), 0.02, name="class_token")()
         first += L.Parameter((self.width,), 0.02, name="class_position")()
-        x = x.reshape(len(x), x.shape[1] * x.shape[2], self.width)
+        x = x.reshape(x.shape[0], x.shape[1] * x.shape[2], self.width)
         x = jnp.concatenate([jnp.broadcast_to(first.astype(x.dtype), x[:, :1].shape), x], axis=1)
         x = L.Dropout(self.dropout)(x)
         x = self.through_blocks(self._block, [None] * self.depth, self.repeat, x)

@@ -4,7 +4,10 @@ import pytest
 
 import ccvjax as cx
 from ccvjax import layers as L
+from ccvjax import models
 from tests.io.support import finished, python, random, state_of
+from tests.layers.test_every_layer import arrays, build
+from tests.support.catalogue import EXAMPLES
 
 WITHOUT_CCVJAX = """
 import sys
@@ -79,3 +82,48 @@ def test_a_model_that_needs_its_batch_size_is_told_how_to_keep_it(tmp_path):
     weights = state.params["Conv_0"]
     expected = (x * weights["kernel"][0, 0] + weights["bias"]).reshape(2, 18)
     np.testing.assert_allclose(exported(path).call(x), expected, rtol=1e-5, atol=1e-6)
+
+
+def free_shapes(model, inputs, path):
+    """The outputs' shapes in a file that is exported for any batch size. Nothing compiles."""
+    program = cx.compile(model, *inputs)
+    shapes = jax.eval_shape(program.init, jax.random.key(0))
+    state = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
+    cx.export(program, state, path, platforms="cpu")
+    return [tuple(map(str, x.shape)) for x in exported(path).out_avals]
+
+
+# Their examples have no batch on the first axis, or call back into Python.
+UNBATCHED = {"Debug", "Dynamic", "HyperConnection", "NMS", "ROIAlign"}
+UNBATCHED |= {"SegmentedDense", "SegmentedSwiGLU"}
+
+
+@pytest.mark.parametrize("name", sorted(EXAMPLES.keys() - UNBATCHED))
+def test_no_layer_needs_to_know_its_batch_size(name, tmp_path):
+    model, inputs = build(name), arrays(EXAMPLES[name].inputs)
+
+    shapes = free_shapes(model, inputs, tmp_path / "model")
+
+    expected = jax.tree.leaves(cx.compile(model, *inputs).output_spec)
+    assert list(map(len, shapes)) == [x.ndim for x in expected]
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        models.ResNet(3, depths=[1], widths=[4], stem=[4]),
+        models.ViT(3, width=4, depth=1, heads=1, patch=4),
+        models.GPT2(3, width=4, depth=1, heads=1),
+        models.Decoder(
+            3, 4, 2, 1, experts=models.Experts(2, 4), delta=models.Delta(1, 4, layers=[0])
+        ),
+    ],
+    ids=lambda model: type(model).__name__,
+)
+def test_the_networks_export_for_any_batch_size(model, tmp_path):
+    is_text = hasattr(model, "vocab_size")
+    x = np.zeros((2, 5), np.int32) if is_text else random(2, 8, 8, 3)
+
+    shapes = free_shapes(model, [x], tmp_path / "model")
+
+    assert shapes == [("batch", "5", "3") if is_text else ("batch", "3")]

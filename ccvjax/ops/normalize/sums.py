@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
@@ -23,6 +24,8 @@ LONG_SUM = 64
 
 def unless_large(x: Array) -> str | None:
     """The `slower` of a lowering that gives each sum a call of its own."""
+    if jax.export.is_symbolic_dim(x.size):
+        return "its size is not known"
     return unless_cpu() or ("the input is small" if x.size < SMALL else None)
 
 
