@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Int
 
 from ccvjax.ops.windows import Window, pad_spatial, take_rows
@@ -77,29 +76,19 @@ def phases_of(window: Window, spatial: Sequence[int]) -> Phases:
 def overlap_add(patches: Array, window: Window, spatial: Sequence[int]) -> Array:
     """The adjoint of `window.patches`: each input pixel gathers its terms, in one loop."""
     batch, channels = len(patches), patches.shape[-1]
-    outputs, phases = window.output_shape(spatial), phases_of(window, spatial)
-    rows, terms = patches.reshape(-1, channels), []
-    pixels = jnp.indices((batch, *spatial), jnp.int32, sparse=True)
-    for offsets in itertools.product(*map(range, phases.window.size)):
-        reader, position, reads = pixels[0], 0, True
-        for axis, (i, at) in enumerate(zip(offsets, pixels[1:], strict=True)):
-            size, stride, (before, _), dilation = (field[axis] for field in window)
-            output = (
-                lax.div(at, np.int32(stride))
-                + i * phases.window.dilation[axis]
-                - phases.window.padding[axis][0]
-            )
-            offset = at + before - output * stride
-            reads &= (
-                (output >= 0)
-                & (output < outputs[axis])
-                & (offset >= 0)
-                & (offset < size * dilation)
-                & (offset % dilation == 0)
-            )
-            reader, position = reader * outputs[axis] + output, position * size + offset // dilation
-        term = take_rows(rows, reader * math.prod(window.size) + position)
-        terms.append(jnp.where(jnp.broadcast_to(reads, (batch, *spatial)).reshape(-1, 1), term, 0))
+    outputs, back = window.output_shape(spatial), phases_of(window, spatial).window
+    example, *pixel = jnp.indices((batch, *spatial), jnp.int32, sparse=True)
+    terms = []
+    for tap in itertools.product(*map(range, back.size)):
+        reader, position, reads = example, jnp.int32(0), example >= 0
+        for axis, (size, stride, (before, _), dilation) in enumerate(zip(*window, strict=True)):
+            output = pixel[axis] // stride + tap[axis] * back.dilation[axis] - back.padding[axis][0]
+            at, between = jnp.divmod(pixel[axis] + before - output * stride, dilation)
+            reads &= (output >= 0) & (output < outputs[axis])
+            reads &= (at >= 0) & (at < size) & (between == 0)
+            reader, position = reader * outputs[axis] + output, position * size + at
+        term = take_rows(patches.reshape(-1, channels), reader * math.prod(window.size) + position)
+        terms.append(jnp.where(reads.reshape(-1, 1), term, 0))
     return functools.reduce(operator.add, terms).reshape(batch, *spatial, channels)
 
 

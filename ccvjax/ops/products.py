@@ -83,6 +83,8 @@ def on_all_cores(product: Callable[..., Array]) -> Callable[..., Array]:
 
     def plus_zero(*args: Array) -> Array:
         y = product(*args)
+        if y.size < LIBRARY_SUM:
+            return y
         # Tied to the arguments, or JAX would move the sum out of a loop.
         zeros, _ = lax.optimization_barrier((jnp.zeros(LIBRARY_SUM, y.dtype), args))
         return y + zeros.sum()

@@ -44,6 +44,9 @@ def conv_transpose(
 
     `padding` is taken off the ends of the result, and "same" leaves `stride` times the input's
     size. `output_padding` then extends the end of each axis.
+
+    On the CPU this runs the passes of `conv`, exchanged, so a NaN spreads as it does there. With a
+    stride and under 16 features it may also reach the next `stride` pixels.
     """
     x, kernel = as_float(x), as_float(kernel)
     spatial = spatial_shape(x)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import ccvjax as cx
 from ccvjax import context, ops
-from ccvjax.ops.convolution import direct, winograd
+from ccvjax.ops.convolution import bands, direct, winograd
 from tests.support.checks import assert_close, assert_transforms, normal, value_and_gradients
 from tests.support.windows import conv_loop, windows
 
@@ -110,6 +110,16 @@ def test_slices_that_do_not_divide_the_batch_count_each_example_once(module, cha
     step = jax.grad(lambda k: ops.conv(x, k, padding=1).sum())
     assert "stablehlo.while" in jax.jit(step).lower(kernel).as_text()
     assert_equals_loop(x, kernel, tolerance=3e-4, **SAME)
+
+
+@pytest.mark.parametrize(("channels", "strides"), [(64, (1, 1)), (16, (2, 1))])
+def test_bands_that_do_not_divide_a_large_image_count_each_row_once(channels, strides, monkeypatch):
+    monkeypatch.setattr(bands, "BAND", 1)
+    monkeypatch.setattr(bands, "LARGE", 1)
+    x, kernel = normal(0, 2, 83 * strides[0], 8, channels), weights(3, 3, channels, 64)
+    options = {**SAME, "strides": strides, "padding": ((2, 1), (1, 1))}
+    assert lowering_of(x.shape, kernel.shape, **options).startswith("Win") == (channels == 64)
+    assert_equals_loop(x, kernel, tolerance=5e-4, **options)
 
 
 @pytest.mark.parametrize(

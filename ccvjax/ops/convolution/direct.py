@@ -5,9 +5,11 @@ import math
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array
 
 from ccvjax.ops.arrays import widen
+from ccvjax.ops.convolution import bands
 from ccvjax.ops.convolution.common import Source, over_slices, plain, tuned
 from ccvjax.ops.dispatch import Lowering, unless_cpu
 from ccvjax.ops.phases import overlap_add, phases_of
@@ -33,20 +35,13 @@ def _forward(source: Source, kernel: Array, window: Window) -> Array:
     x, (inputs, features) = source.read(), kernel.shape[-2:]
     if math.prod(window.size) == 1:
         return _apply(window.taps(x)[0], kernel)
-    output = window.output_shape(x.shape[1:-1])
     if _gathers(x, window):
-
-        def of_slice(x: Array) -> tuple[Array, None]:
-            return _apply(window.patches(x), kernel).astype(x.dtype), None
-
-        return over_slices(of_slice, _examples_per_slice(kernel.shape, output), source)[0]
+        return bands.forward(_by_patches, source, kernel, window)
     if _is_narrow(x, window):
         # A row of the window is one run of memory, so it can count as a longer row of one channel.
         x = pad_spatial(x, window.padding)
-        x, kernel = (
-            x.reshape(*x.shape[:-2], -1, 1),
-            kernel.reshape(*window.size[:-1], -1, 1, features),
-        )
+        x = x.reshape(*x.shape[:-2], -1, 1)
+        kernel = kernel.reshape(*window.size[:-1], -1, 1, features)
         strides = (*window.strides[:-1], window.strides[-1] * inputs)
         window = Window(kernel.shape[:-2], strides, ((0, 0),) * len(strides), window.dilation)
     return on_all_cores(functools.partial(_planar, window=window))(widen(x), widen(kernel))
@@ -58,7 +53,16 @@ def _gathers(x: Array, window: Window) -> bool:
     return not _is_narrow(x, window) and (short or x.ndim > 4 or x.dtype == jnp.bfloat16)
 
 
+def _by_patches(source: Source, kernel: Array, window: Window) -> Array:
+    def of_slice(x: Array) -> tuple[Array, None]:
+        return _apply(window.patches(x), kernel).astype(x.dtype), None
+
+    output = window.output_shape(source.x.shape[1:-1])
+    return over_slices(of_slice, _examples_per_slice(kernel.shape, output), source)[0]
+
+
 def _planar(x: Array, kernel: Array, window: Window) -> Array:
+    """XLA's convolution, of a 1-D input as an image of one row."""
     if x.ndim > 3:
         return plain(x, kernel, window)
     row = Window._make(unit + own for unit, own in zip(unit_window(1), window, strict=True))
@@ -67,12 +71,9 @@ def _planar(x: Array, kernel: Array, window: Window) -> Array:
 
 def _apply(patches: Array, kernel: Array) -> Array:
     """The product of the kernel with each patch or pixel."""
-    features = kernel.shape[-1]
-    depth = kernel.size // features
-    y = unfused(lambda a, b: wide_matmul(a.reshape(-1, depth), b.reshape(depth, -1)))(
-        patches, kernel
-    )
-    return y.reshape(*patches.shape[: kernel.ndim - 1], features)
+    matrix = lax.collapse(kernel, 0, -1)
+    y = unfused(lambda a, b: wide_matmul(a.reshape(-1, len(b)), b))(patches, matrix)
+    return y.reshape(*patches.shape[: kernel.ndim - 1], -1)
 
 
 def _examples_per_slice(kernel: tuple[int, ...], output: tuple[int, ...]) -> int:
@@ -90,6 +91,11 @@ def _backward(source: Source, kernel: Array, g: Array, window: Window) -> tuple[
         pixels, scatter = jax.vjp(lambda x: window.taps(x)[0], x)
         (to_x,) = scatter(_apply(g, kernel.mT).astype(x.dtype))
         return to_x, summed_outer_products(pixels, g).reshape(kernel.shape)
+    return bands.backward(_gradients, source, kernel, g, window)
+
+
+def _gradients(source: Source, kernel: Array, g: Array, window: Window) -> tuple[Array, Array]:
+    x = source.read()
     spreads = max(window.strides) > 1 and x.shape[-1] >= MANY_CHANNELS
     to_x = (_spread if spreads else _by_phase)(g, kernel, window, x.shape[1:-1])
     if max(window.strides) > 1 or 2 * g.shape[-1] > x.shape[-1]:
@@ -107,26 +113,23 @@ def _kernel_gradient(source: Source, g: Array, window: Window) -> Array:
     def of_slice(x: Array, g: Array) -> tuple[None, Array]:
         return None, summed_outer_products(g, window.patches(x))
 
-    return over_slices(of_slice, _examples_per_slice(shape, g.shape[1:-1]), source, g)[1].T.reshape(
-        shape
-    )
+    _, total = over_slices(of_slice, _examples_per_slice(shape, g.shape[1:-1]), source, g)
+    return total.T.reshape(shape)
 
 
 def _spread(g: Array, kernel: Array, window: Window, spatial: tuple[int, ...]) -> Array:
     """The input's gradient, from one product that gives the patch that each output adds to it."""
-    matrix = kernel.reshape(-1, kernel.shape[-1]).T
+    pointwise = jnp.expand_dims(lax.collapse(kernel, 0, -1).T, range(len(spatial)))
 
     def of_slice(g: Array) -> tuple[Array, None]:
-        patches = unfused(lambda g, m: wide_matmul(g.reshape(-1, len(m)), m))(g, matrix)
-        return overlap_add(patches.reshape(len(g), -1, kernel.shape[-2]), window, spatial).astype(
-            g.dtype
-        ), None
+        patches = _apply(g, pointwise).reshape(len(g), -1, kernel.shape[-2])
+        return overlap_add(patches, window, spatial).astype(g.dtype), None
 
     return over_slices(of_slice, _examples_per_slice(kernel.shape, g.shape[1:-1]), Source(g))[0]
 
 
 def _by_phase(g: Array, kernel: Array, window: Window, spatial: tuple[int, ...]) -> Array:
-    """A convolution of `g` with no stride, whose features are all phases of a block of inputs."""
+    """The input's gradient, as an unstrided convolution whose features are a block's phases."""
     inputs, features = kernel.shape[-2:]
     rank = len(spatial)
     phases = phases_of(window, spatial)

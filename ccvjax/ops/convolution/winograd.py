@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from ccvjax.ops.arrays import widen
+from ccvjax.ops.convolution import bands
 from ccvjax.ops.convolution.common import Source, over_slices, tuned
 from ccvjax.ops.dispatch import Lowering, unless_cpu
 from ccvjax.ops.products import on_all_cores, unfused
@@ -32,7 +33,7 @@ CACHED_KERNEL = 2**21
 
 
 def lowering(x: Array, kernel: Array, window: Window) -> Lowering:
-    run = tuned(_forward, _backward, window)
+    run = tuned(*_PASSES, window)
     dense = kernel.shape[:-1] == (3, 3, x.shape[-1])
     if not dense or {*window.strides, *window.dilation} != {1} or np.max(window.padding) > 2:
         return Lowering("xla", "Winograd", run, cannot="it is for plain 3×3 convolutions")
@@ -99,6 +100,9 @@ def _backward(source: Source, kernel: Array, g: Array, window: Window) -> tuple[
     to_x, to_weights = over_slices(of_slice, _examples_per_slice(source.x, kernel, tile), source, g)
     flipped = _on_both_axes(_matrices(tile)[1][:, ::-1])
     return to_x, _product(flipped.T, to_weights).reshape(kernel.shape)
+
+
+_PASSES = functools.partial(bands.forward, _forward), functools.partial(bands.backward, _backward)
 
 
 def _multiply(a: Float[Array, "points m k"], b: Float[Array, "points k n"]) -> Array:
