@@ -15,7 +15,7 @@ from ccvjax.ops.derivatives import Args, with_gradient
 from ccvjax.ops.dispatch import Lowering, dispatch, unless_cpu, unless_gpu
 from ccvjax.ops.pooling import FEW_TAPS
 from ccvjax.ops.sharding import varying_like
-from ccvjax.ops.windows import MANY_CHANNELS, take_rows, unit_window
+from ccvjax.ops.windows import MANY_CHANNELS, unit_window
 
 __all__ = ["upsample"]
 
@@ -54,13 +54,11 @@ def upsample(
         )
     axes = [_taps(n, m, method, align_corners) for n, m in zip(spatial, size, strict=True)]
     if not is_float(x):
-        for axis, taps in enumerate(axes, 1):
-            x = x.take(taps.sources[:, 0], axis, mode="clip")
-        return x
+        return _picked(x, axes)
 
     def forward(x: Array) -> Array:
         if method == "nearest" and x.shape[-1] >= MANY_CHANNELS:
-            return _picked(x, axes)
+            return _picked(widen(x), axes).astype(x.dtype)
         # The longer rows of the earlier axes are the cheaper to gather, so they get the large side.
         return _resampled(x, reversed(list(enumerate(axes, 1))))
 
@@ -124,12 +122,9 @@ def _repeated(size: tuple[int, ...], x: Array) -> Array:
 
 
 def _picked(x: Array, axes: list[Taps]) -> Array:
-    """Nearest pixels along all axes, in one gather."""
-    pixel = jnp.arange(len(x))
-    for n, taps in zip(x.shape[1:-1], axes, strict=True):
-        pixel = pixel[..., None] * n + taps.sources[:, 0]
-    rows = take_rows(widen(x).reshape(-1, x.shape[-1]), pixel)
-    return rows.astype(x.dtype).reshape(*pixel.shape, x.shape[-1])
+    for axis, taps in enumerate(axes, 1):
+        x = x.take(taps.sources[:, 0], axis, mode="clip")
+    return x
 
 
 def _resampled(x: Array, axes: Iterable[tuple[int, Taps]]) -> Array:

@@ -14,6 +14,7 @@ from ccvjax.ops.convolution.common import Source, over_slices, plain, tuned
 from ccvjax.ops.dispatch import Lowering, unless_cpu
 from ccvjax.ops.phases import overlap_add, phases_of
 from ccvjax.ops.products import on_all_cores, summed_outer_products, unfused, wide_matmul
+from ccvjax.ops.sharding import varying_like
 from ccvjax.ops.windows import MANY_CHANNELS, Window, pad_spatial, unit_window
 
 # The elements of the patches that are held at one time.
@@ -109,6 +110,10 @@ def _kernel_gradient(source: Source, g: Array, window: Window) -> Array:
     shape = (*window.size, source.x.shape[-1], g.shape[-1])
     if _is_narrow(source.x, window):
         return _narrow_kernel_gradient(source.read(), g, window).reshape(shape)
+    if window.strides == (1,) and g.dtype == jnp.float32:
+        # Along one axis XLA's own gradient reads its patches in order, and beats gathering them.
+        convolve = functools.partial(plain, source.read(), window=window)
+        return jax.linear_transpose(convolve, varying_like(jnp.zeros(shape, g.dtype), g))(g)[0]
 
     def of_slice(x: Array, g: Array) -> tuple[None, Array]:
         return None, summed_outer_products(g, window.patches(x))
