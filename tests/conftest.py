@@ -10,6 +10,7 @@ if os.environ["JAX_PLATFORMS"] != "cpu":
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("MPLBACKEND", "agg")
 
+import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 settings.register_profile(
@@ -26,3 +27,12 @@ settings.load_profile("seeded")
 
 # Tracing makes many short-lived objects, and each collection walks them again.
 gc.set_threshold(50_000)
+
+
+@pytest.fixture
+def cpu_lowerings():
+    """Chooses lowerings as for a CPU, on whatever device the tests run."""
+    import ccvjax as cx
+
+    with cx.backend(None, platform="cpu"):
+        yield

@@ -15,7 +15,7 @@ from jaxtyping import Array, ArrayLike, Float
 from ccvjax.ops.arrays import as_float, extreme, narrow, widen
 from ccvjax.ops.convolution import depthwise
 from ccvjax.ops.derivatives import with_gradient
-from ccvjax.ops.dispatch import Lowering, dispatch, unless_cpu
+from ccvjax.ops.dispatch import Lowering, dispatch, unless_cpu, unless_gpu
 from ccvjax.ops.phases import phases_of
 from ccvjax.ops.products import unfused
 from ccvjax.ops.windows import (
@@ -60,7 +60,9 @@ def max_pool(
         Lowering(
             "xla",
             "shifted slices",
-            functools.partial(_sliced_max, window=sliding, on_cpu=not unless_cpu()),
+            functools.partial(
+                _sliced_max, window=sliding, on_cpu=not unless_cpu(), on_gpu=not unless_gpu()
+            ),
             cannot=f"the window is over {MOST_TAPS} long" if taps > MOST_TAPS else None,
         ),
         Lowering("reference", "gather", functools.partial(_plain_max, window=sliding)),
@@ -198,8 +200,8 @@ def _stages(window: Window) -> list[Window]:
     ]
 
 
-@functools.partial(jax.jit, static_argnames=("window", "on_cpu"))
-def _sliced_max(x: Array, window: Window, on_cpu: bool) -> Array:
+@functools.partial(jax.jit, static_argnames=("window", "on_cpu", "on_gpu"))
+def _sliced_max(x: Array, window: Window, on_cpu: bool, on_gpu: bool) -> Array:
     stages = _stages(window)
 
     def forward(x: Array) -> tuple[Array, list[Array]]:
@@ -210,7 +212,9 @@ def _sliced_max(x: Array, window: Window, on_cpu: bool) -> Array:
                 y = unfused(functools.partial(_gathered_max, stage))(x)
                 winners.append(unfused(functools.partial(_equal_taps, stage))(x, y))
             else:
-                taps = [widen(tap) for tap in stage.taps(x, -np.inf)]
+                # A GPU fuses gathers into one loop, and would store each padded slice.
+                read = stage.taps_for_one_use if on_gpu else stage.taps
+                taps = [widen(tap) for tap in read(x, -np.inf)]
                 y = functools.reduce(jnp.maximum, taps).astype(x.dtype)
                 winners.append(_winners(taps))
             x = y
@@ -228,6 +232,9 @@ def _sliced_max(x: Array, window: Window, on_cpu: bool) -> Array:
             flags = phases.spread(jnp.asarray(table[..., None].astype(bits.dtype)))
             terms = zip(flags, phases.taps(bits), phases.taps(g), strict=True)
             g = phases.join(_total(jnp.where(won & flag, share, 0) for flag, won, share in terms))
+        if on_gpu:
+            # Or else XLA would drop the rounding, and store the gradient in float32.
+            return (lax.optimization_barrier(g.astype(args[0].dtype)),)
         return (narrow(g, args[0].dtype) if on_cpu else g,)
 
     return with_gradient(functools.partial(_plain_max, window=window), forward, backward)(x)

@@ -40,6 +40,13 @@ def test_the_standardised_norm_under_transformations():
     )
 
 
+def test_a_padded_max_pool_shares_the_gradient_of_ties():
+    def pool(backend):
+        return lambda x: backend.bind(ops.max_pool)(x, 3, strides=2, padding=1)
+
+    assert_matches(pool(XLA_FOR_GPU), pool(REFERENCE), normal(0, 2, 5, 6, 16).round())
+
+
 def test_a_gate_takes_a_constant_operand():
     value = normal(0, 8).astype(jnp.bfloat16)
 

@@ -92,6 +92,7 @@ def test_a_pointwise_convolution_equals_a_loop(strides, padding):
         ((250, 2, 2, 192), ((1, 1), (1, 1)), 2),
     ],
 )
+@pytest.mark.usefixtures("cpu_lowerings")
 def test_winograd_equals_a_loop(shape, padding, tile):
     x, kernel = normal(0, *shape), weights(3, 3, shape[-1], 160)
     assert lowering_of(x.shape, kernel.shape, padding=padding) == f"Winograd F({tile}×{tile}, 3×3)"
@@ -104,6 +105,7 @@ def test_winograd_equals_a_loop(shape, padding, tile):
 
 
 @pytest.mark.parametrize(("module", "channels"), [(winograd, 48), (direct, 8)])
+@pytest.mark.usefixtures("cpu_lowerings")
 def test_slices_that_do_not_divide_the_batch_count_each_example_once(module, channels, monkeypatch):
     monkeypatch.setattr(module, "SLICE", 20000)
     x, kernel = normal(0, 23, 12, 11, channels), weights(3, 3, channels, channels)
@@ -133,6 +135,7 @@ def test_bands_that_do_not_divide_a_large_image_count_each_row_once(channels, st
         ((32, 16, 16, 64), (1, 1, 64, 64), {}, "matrix product"),
     ],
 )
+@pytest.mark.usefixtures("cpu_lowerings")
 def test_the_lowering_follows_the_shape_and_the_platform(x, kernel, options, expected):
     assert lowering_of(x, kernel, padding="same", **options) == expected
     with cx.backend(None, platform="cuda"):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from ccvjax import ops
 from tests.support.checks import assert_close, assert_matches, assert_transforms, normal
-from tests.support.kernels import REFERENCE, XLA, XLA_FOR_GPU
+from tests.support.kernels import ON_GPU, REFERENCE, XLA, XLA_FOR_GPU
 
 
 def labels_for(classes, *shape):
@@ -72,11 +72,13 @@ def test_an_ignored_row_does_not_leak_and_a_bad_label_shows(backend):
 
 
 def test_the_gradient_needs_under_a_tenth_of_the_logits():
-    rows, features, classes = 4096, 256, 40_000
+    rows, features, classes = 65536 if ON_GPU else 4096, 256, 40_000
     specs = [jax.ShapeDtypeStruct(s, np.float32) for s in [(rows, features), (features, classes)]]
     gradient = jax.grad(lambda *args: ops.linear_cross_entropy(*args).sum(), (0, 1))
     compiled = jax.jit(gradient).lower(*specs, np.zeros(rows, np.int32)).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 4 * rows * classes / 10
+    # A GPU's chunks are larger, and it holds a padded kernel and its gradient besides.
+    limit = 2**29 + 16 * features * classes if ON_GPU else 4 * rows * classes / 10
+    assert compiled.memory_analysis().temp_size_in_bytes < limit
 
 
 def test_small_weights_do_not_vanish_in_float16():

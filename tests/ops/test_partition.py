@@ -7,6 +7,7 @@ import pytest
 
 from ccvjax import context, ops
 from tests.support.checks import assert_transforms, normal
+from tests.support.kernels import ON_GPU
 
 
 def expected_indices(x, kth, descending):
@@ -30,7 +31,7 @@ def test_ties_go_to_the_lower_index_and_nan_comes_first(rows, n, kth, lowering, 
     x[1:3, 3], x[1:3, -1], x[4, -2:] = np.nan, -np.nan, [-9, 9]
     with context.taking_notes() as notes:
         values, indices = jax.jit(lambda x: ops.partition(x, kth, -1, descending))(x)
-    assert notes.choices[0].lowering == lowering
+    assert notes.choices[0].lowering == ("top_k" if ON_GPU else lowering)
     np.testing.assert_array_equal(indices, expected_indices(x, kth, descending))
     np.testing.assert_array_equal(values, np.take_along_axis(x, np.asarray(indices), -1))
 
