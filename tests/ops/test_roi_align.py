@@ -26,6 +26,7 @@ from tests.support.kernels import (
     REFERENCE,
     TPU,
     XLA,
+    Backend,
     every_backend,
 )
 
@@ -168,13 +169,14 @@ def test_any_shape_equals_a_loop_over_samples(shape, output_size, **options):
     check(XLA, [normal(0, *shape)], boxes, output_size, image_index=image_index, **options)
 
 
-def test_many_groups_on_a_pyramid_with_an_unused_level_equal_a_loop(monkeypatch):
-    monkeypatch.setattr(gathered, "CPU_GROUP_BYTES", 2**13)
+@pytest.mark.parametrize(("platform", "sizes"), [("cpu", "CPU_TURNS"), ("cuda", "GPU_TURNS")])
+def test_many_groups_on_a_pyramid_with_an_unused_level_equal_a_loop(monkeypatch, platform, sizes):
+    monkeypatch.setattr(gathered, sizes, getattr(gathered, sizes)._replace(group_bytes=2**13))
     maps = [normal(size, 2, size, size + 3, 2) for size in (30, 15, 7)]
     boxes = random_boxes(0, 101, 1)
     boxes[:, 2:] -= boxes[:, :2]
     options = {"image_index": np.arange(101) % 2, "level": 2 * (np.arange(101) % 3 == 0), **CCV}
-    check(XLA, maps, boxes, (3, 4), **options)
+    check(Backend("xla", platform), maps, boxes, (3, 4), **options)
 
 
 @pytest.mark.parametrize("outside", ["zero", "skip"])

@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Float, Int
 from ccvjax import context
 from ccvjax.ops.arrays import as_float, checked_indices, describe, narrow, widen
 from ccvjax.ops.derivatives import with_gradient
-from ccvjax.ops.dispatch import Lowering, dispatch
+from ccvjax.ops.dispatch import Lowering, dispatch, unless_gpu
 from ccvjax.ops.regions import gathered, reference
 from ccvjax.pallas import roi_blocks
 from ccvjax.pallas.requirements import AMPERE_AND_LATER, gpu_obstacle
@@ -191,8 +191,8 @@ def _lowerings(maps: Maps, boxes: int, options: Options) -> list[Lowering]:
         return functools.partial(_run, module, tuple(settings.items()), options)
 
     interpret, on_cpu = context.current().interpret, context.platform() == "cpu"
-    group_bytes = gathered.CPU_GROUP_BYTES if on_cpu else gathered.DEVICE_GROUP_BYTES
-    gathers = run(gathered.__name__, group_bytes=group_bytes)
+    device_turns = gathered.DEVICE_TURNS if unless_gpu() else gathered.GPU_TURNS
+    gathers = run(gathered.__name__, sizes=gathered.CPU_TURNS if on_cpu else device_turns)
 
     def widened(maps: Maps, *rest: Array) -> Array:
         # A CPU would convert a whole 16-bit result for each group that is written to it.

@@ -2,6 +2,7 @@
 
 Both passes gather, and neither adds through a scatter, so the order of every sum is fixed.
 Forward, boxes with bins of like size go in groups, and each turn adds a few pixels to every bin.
+One or two samples a side need only one turn, and on a single map no groups either.
 Backward, tiles of the map that about equally many bins read go in groups, and each turn adds a few
 of those bins to every pixel.
 """
@@ -16,18 +17,33 @@ from jax import lax
 from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Bool, Float, Int
 
+from ccvjax.ops.arrays import widen
 from ccvjax.ops.sharding import varying_like
 from ccvjax.tiling import sampling
 from ccvjax.tiling.sampling import Bands, Maps, Regions, Samples
 
-# What a group holds: within a CPU's second-level cache, or enough to fill an accelerator.
-CPU_GROUP_BYTES, DEVICE_GROUP_BYTES = 2**19, 2**25
 # Below this, the weights of a group outweigh its sums.
 FEWEST_CHANNELS = 32
-TILE = 4
-BINS_PER_TURN = 16
+# Up to this many bins a turn are a fused sum, and more are a matrix product.
+MOST_FUSED_BINS = 16
 
 T = TypeVar("T")
+Count = Array | int
+
+
+class Turns(NamedTuple):
+    """How much work each turn of a loop takes on."""
+
+    group_bytes: int
+    # The backward pass adds `bins` bins to tiles of this many pixels each way.
+    tile: int
+    bins: int
+
+
+# A group stays within a CPU's second-level cache, or is enough to fill an accelerator.
+CPU_TURNS, DEVICE_TURNS = Turns(2**19, 4, 16), Turns(2**25, 4, 16)
+# A GPU waits for the host before each turn of a loop of traced length.
+GPU_TURNS = Turns(2**27, 8, 128)
 
 
 class Readers(NamedTuple):
@@ -39,18 +55,18 @@ class Readers(NamedTuple):
 
 
 def pool(
-    maps: Maps, regions: Regions, *, ratio: int | None, group_bytes: int
+    maps: Maps, regions: Regions, *, ratio: int | None, sizes: Turns
 ) -> Float[Array, "box p q channel"]:
     # Batched as it stands, a loop of traced length would copy its whole result on every turn.
-    return sequential_vmap(functools.partial(_pool, ratio, group_bytes))(maps, regions)
+    return sequential_vmap(functools.partial(_pool, ratio, sizes.group_bytes))(maps, regions)
 
 
 def spread(
-    maps: Maps, regions: Regions, cotangent: Array, *, ratio: int | None, group_bytes: int
+    maps: Maps, regions: Regions, cotangent: Array, *, ratio: int | None, sizes: Turns
 ) -> Maps:
     """The gradient of each map."""
     passes = (
-        functools.partial(_spread, ratio, group_bytes, level, features.shape)
+        functools.partial(_spread, ratio, sizes, level, features.shape)
         for level, features in enumerate(maps)
     )
     return tuple(sequential_vmap(one_level)(regions, cotangent) for one_level in passes)
@@ -59,8 +75,11 @@ def spread(
 def _pool(ratio: int | None, group_bytes: int, maps: Maps, regions: Regions) -> Array:
     boxes, p, q = regions.shape
     channels = maps[0].shape[-1]
+    side = 2 * ratio if ratio and ratio <= 2 else 3
+    in_one_turn = ratio in (1, 2)
+    if in_one_turn and len(maps) == 1:
+        return _sum_taps(maps[0], regions, ratio, side, 1, 1).astype(maps[0].dtype)
     group = _group_size(boxes, p * q * max(channels, FEWEST_CHANNELS), group_bytes)
-    side = 2 * ratio if ratio in (1, 2) else 3
     turns = [
         -(-sampling.tap_count(samples, ratio).max(-1) // side)
         for samples in (regions.rows, regions.columns)
@@ -68,7 +87,7 @@ def _pool(ratio: int | None, group_bytes: int, maps: Maps, regions: Regions) -> 
     order = jnp.lexsort([*turns, regions.level])
 
     def pool_group(features: Array, members: Array, pooled: Array) -> Array:
-        down, across = (count.max() for count in _take(turns, members))
+        down, across = (1 if in_one_turn else count.max() for count in _take(turns, members))
         sums = _sum_taps(features, _take(regions, members), ratio, side, down, across)
         return pooled.at[members].set(sums.astype(pooled.dtype), mode="promise_in_bounds")
 
@@ -81,7 +100,7 @@ def _pool(ratio: int | None, group_bytes: int, maps: Maps, regions: Regions) -> 
 
 
 def _sum_taps(
-    features: Array, boxes: Regions, ratio: int | None, side: int, down: Array, across: Array
+    features: Array, boxes: Regions, ratio: int | None, side: int, down: Count, across: Count
 ) -> Float[Array, "box p q channel"]:
     """Every bin's sum, in `down` by `across` turns of `side` by `side` terms."""
     _, height, width, channels = features.shape
@@ -108,7 +127,7 @@ def _sum_taps(
 
 def _spread(
     ratio: int | None,
-    group_bytes: int,
+    sizes: Turns,
     level: int,
     shape: tuple[int, ...],
     regions: Regions,
@@ -117,21 +136,26 @@ def _spread(
     images, height, width, channels = shape
     readers = Readers(
         sampling.boxes_by_image(regions, level, images),
-        sampling.bins_by_band(regions.rows, height, TILE),
-        sampling.bins_by_band(regions.columns, width, TILE),
+        sampling.bins_by_band(regions.rows, height, sizes.tile),
+        sampling.bins_by_band(regions.columns, width, sizes.tile),
     )
     factors = (readers.on_image, readers.rows.bins, readers.columns.bins)
     load = jnp.einsum("nr,yr,xr->nyx", *(factor.astype(jnp.float32) for factor in factors))
-    per_tile = TILE * TILE * max(channels, FEWEST_CHANNELS) + len(cotangent)
+    held = sizes.tile**2 + (sizes.bins if sizes.bins > MOST_FUSED_BINS else 0)
+    per_tile = held * max(channels, FEWEST_CHANNELS) + len(cotangent)
 
     def spread_group(tiles: Array, gradient: Array) -> Array:
         n, band_y, band_x = jnp.unravel_index(tiles, load.shape)
-        sums = _sum_bins(cotangent, regions, readers, ratio, n, band_y, band_x)
-        at = n[:, None, None], _pixels_of(band_y)[:, :, None], _pixels_of(band_x)[:, None]
+        sums = _sum_bins(cotangent, regions, readers, ratio, sizes, n, band_y, band_x)
+        at = (
+            n[:, None, None],
+            _pixels_of(band_y, sizes.tile)[:, :, None],
+            _pixels_of(band_x, sizes.tile)[:, None],
+        )
         return gradient.at[at].set(sums.astype(gradient.dtype), mode="drop")
 
     zeros = varying_like(jnp.zeros(shape, cotangent.dtype), regions)
-    group = _group_size(load.size, per_tile, group_bytes)
+    group = _group_size(load.size, per_tile, sizes.group_bytes)
     return _in_groups(spread_group, jnp.argsort(-load.ravel()), 0, (load > 0).sum(), group, zeros)
 
 
@@ -140,6 +164,7 @@ def _sum_bins(
     regions: Regions,
     readers: Readers,
     ratio: int | None,
+    sizes: Turns,
     image: Int[Array, " tile"],
     band_y: Int[Array, " tile"],
     band_x: Int[Array, " tile"],
@@ -154,10 +179,10 @@ def _sum_bins(
 
     def weights(samples: Samples, box: Array, bin: Array, band: Array) -> Array:
         samples = Samples(*(field[:, None] for field in _take(samples, (box, bin))))
-        return sampling.weights(samples, _pixels_of(band)[..., None], ratio)
+        return sampling.weights(samples, _pixels_of(band, sizes.tile)[..., None], ratio)
 
     def terms(turn: Array) -> tuple[Array, ...]:
-        wanted = turn * BINS_PER_TURN + jnp.arange(BINS_PER_TURN)
+        wanted = turn * sizes.bins + jnp.arange(sizes.bins)
         # Past the last bin, that one is repeated with weight 0.
         number = jnp.minimum(wanted, ends[:, -1:] - 1)
         box = find(ends, number)
@@ -171,22 +196,27 @@ def _sum_bins(
 
     def total(wy: Array, wx: Array, index: Array) -> Any:
         weight = wy[:, :, None] * wx[:, None]
+        if sizes.bins > MOST_FUSED_BINS:
+            values = widen(_take(bins, index))
+            return jnp.einsum("tyxk,tkc->tyxc", weight, values, precision=lax.Precision.HIGHEST)
         # XLA fuses a gather into the sum only if it already has the sum's shape.
         index = jnp.broadcast_to(index[:, None, None], weight.shape)
-        return sum(weight[..., k, None] * _take(bins, index[..., k]) for k in range(BINS_PER_TURN))
+        return sum(weight[..., k, None] * _take(bins, index[..., k]) for k in range(sizes.bins))
 
-    zeros = varying_like(jnp.zeros((len(ends), TILE, TILE, channels), regions.fill.dtype), regions)
-    return _accumulate(-(-ends[:, -1].max() // BINS_PER_TURN), terms, total, zeros)
+    zeros = varying_like(
+        jnp.zeros((len(ends), sizes.tile, sizes.tile, channels), regions.fill.dtype), regions
+    )
+    return _accumulate(-(-ends[:, -1].max() // sizes.bins), terms, total, zeros)
 
 
-def _pixels_of(band: Int[Array, " tile"]) -> Int[Array, "tile side"]:
-    return band[:, None] * TILE + jnp.arange(TILE)
+def _pixels_of(band: Int[Array, " tile"], side: int) -> Int[Array, "tile side"]:
+    return band[:, None] * side + jnp.arange(side)
 
 
 def _in_groups(
     step: Callable[[Array, Array], Array],
     order: Int[Array, " member"],
-    begin: Array | int,
+    begin: Count,
     end: Array,
     group: int,
     result: Array,
@@ -201,7 +231,7 @@ def _in_groups(
 
 
 def _accumulate(
-    turns: Array,
+    turns: Count,
     terms: Callable[[Array], tuple[Array, ...]],
     total: Callable[..., Any],
     start: Array,
@@ -212,7 +242,7 @@ def _accumulate(
         # The terms serve every channel, so they must stay out of the loop over channels.
         return sums + total(*lax.optimization_barrier(terms(turn)))
 
-    return lax.fori_loop(jnp.zeros_like(turns), turns, step, start)
+    return lax.fori_loop(turns * 0, turns, step, start)
 
 
 def _group_size(members: int, words_each: int, group_bytes: int) -> int:
