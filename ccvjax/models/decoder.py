@@ -48,7 +48,9 @@ class Decoder(Network):
 
     For packed text, pass `segment_ids` too. Each run of equal ids is a document, which sees no
     other and whose positions start at 0, unless `positions` are given. A negative segment id marks
-    padding, which takes no expert. `cache` is for `generate`, and gives the last logits only.
+    padding, which may hold any token id and takes no expert.
+
+    `cache` is for `generate`, and gives the last logits only.
 
     Args:
         hidden: the gated MLP's width, by default four times the model's.
@@ -114,7 +116,7 @@ class Decoder(Network):
         tokens = located(ids, segment_ids, positions, cache)
         tokens = tokens._replace(rotation=self.rotary.rotation(tokens.positions, self._head_size))
         words = L.Embedding(self.vocab_size, self.width, name="embedding")
-        x = words(ids)
+        x = words(tokens.ids)
         if self.padding_id is not None:
             x = jnp.where(
                 (ids.astype(int) == self.padding_id)[..., None], jax.lax.stop_gradient(x), x

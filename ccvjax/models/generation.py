@@ -145,7 +145,7 @@ def _continued(
     cache = Cache(max(LEAST_SLOTS, 1 << (length + count - 2).bit_length()), np.int32(0), start)
 
     shapes = _read.eval_shape(model, variables, {}, cache, ids[:, :chunk], sampler).held
-    held = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
+    held = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
     for part in np.split(ids, length // chunk, axis=1):
         held, cache, token = _read(model, variables, held, cache, part, sampler)
     new = np.asarray(token)[:, None]

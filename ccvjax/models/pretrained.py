@@ -65,7 +65,9 @@ def from_pretrained(
         elif getattr(model, "tied_head", False):
             tensors = _with_tied_head(tensors, path)
         names = {name: name for name in tensors}
-        advice = f"Its {_CONFIG} describes {model!r}"
+        advice = (
+            f"The model is the {type(model).__name__} that {_CONFIG} and your keywords describe."
+        )
         chosen = matched(path, tensors, names, leaves, (None, None), Layout(), advice)
         return model, filled(like, chosen, progress=None)
 

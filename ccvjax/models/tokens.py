@@ -23,6 +23,7 @@ class Cache(flax.struct.PyTreeNode):
 
 
 class Tokens(NamedTuple):
+    ids: Int[Array, "batch length"]
     positions: Int[Array, "#batch length"]
     # How many tokens of its document come before each one.
     preceding: Int[Array, "#batch length"]
@@ -43,19 +44,20 @@ def located(ids: Any, segment_ids: Any, positions: Any, cache: Cache | None) -> 
             raise ValueError("A cache cannot be combined with segment_ids or positions.")
         preceding = index + cache.filled - cache.start[:, None]
         real, preceding = preceding >= 0, jnp.maximum(preceding, 0)
-        return Tokens(preceding, preceding, real, cache=cache)
+        return Tokens(ids, preceding, preceding, real, cache=cache)
 
-    tokens = Tokens(index, index)
-    if segment_ids is not None:
-        segment_ids = _like(ids, segment_ids, "segment_ids")
-        changes = segment_ids != jnp.roll(segment_ids, 1, axis=1)
-        first = jax.lax.cummax(jnp.where(changes, index, 0), axis=1)
-        real = segment_ids >= 0
-        # A long run of padding must not pass the end of a table of positions.
-        tokens = Tokens(jnp.where(real, index - first, 0), index - first, real, first)
-    if positions is None:
-        return tokens
-    return tokens._replace(positions=_like(ids, positions, "positions"))
+    if positions is not None:
+        positions = _like(ids, positions, "positions")
+    if segment_ids is None:
+        return Tokens(ids, index if positions is None else positions, index)
+    segment_ids = _like(ids, segment_ids, "segment_ids")
+    changes = segment_ids != jnp.roll(segment_ids, 1, axis=1)
+    first = jax.lax.cummax(jnp.where(changes, index, 0), axis=1)
+    real, preceding = segment_ids >= 0, index - first
+    # Padding may hold any id and position, and one out of range would spread NaN.
+    looked_up = as_array(ids), preceding if positions is None else positions
+    ids, positions = (jnp.where(real, x, 0) for x in looked_up)
+    return Tokens(ids, positions, preceding, real, first)
 
 
 def _like(ids: Array, value: Any, name: str) -> Array:

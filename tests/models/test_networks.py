@@ -15,7 +15,7 @@ LOSS = cx.losses.softmax_cross_entropy
 @pytest.mark.parametrize("name", ["GPT2", "Qwen3Next"])
 def test_packed_documents_give_what_they_give_alone(name, tmp_path):
     model, variables = models.from_pretrained(tiny.checkpoint(tmp_path, name))
-    ids = np.concatenate([tiny.IDS[0], [9, 9], tiny.IDS[1]])[None]
+    ids = np.concatenate([tiny.IDS[0], [-1, 99], tiny.IDS[1]])[None]
     # The same id twice is still two documents.
     segments = np.repeat([4, -1, 4], [19, 2, 19])[None]
 
