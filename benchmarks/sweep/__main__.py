@@ -77,6 +77,9 @@ def main() -> None:
     arguments = parser.parse_args()
 
     torch.set_num_threads(os.cpu_count() or 1)
+    # glibc keeps freed pages up to the size of the largest block freed so far. Without this, page
+    # faults would triple the time of some rows, depending on which ran before them.
+    bytes(31 * 2**20)
     everything = list(tables())
     listed = {(work.name, work.size) for _, work in everything}
     works = [

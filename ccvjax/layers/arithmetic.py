@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
@@ -41,6 +42,12 @@ __all__ = [
 ]
 
 
+def _broadcast(function: Callable[..., Array], a: Array, b: Array) -> Array:
+    require_broadcast(jnp.shape(a), jnp.shape(b))
+    y = rounded_once(function, a, b)
+    return vectorised(y) if jnp.shape(a) == jnp.shape(b) else y
+
+
 class Sum(Layer):
     """The sum of any number of inputs of one shape, accumulated in at least float32."""
 
@@ -60,8 +67,7 @@ class Add(Layer):
         self.require_finite("p", "q")
 
     def forward(self, a: Array, b: Array) -> Array:
-        require_broadcast(jnp.shape(a), jnp.shape(b))
-        return vectorised(rounded_once(lambda a, b: self.p * a + self.q * b, a, b))
+        return _broadcast(lambda a, b: self.p * a + self.q * b, a, b)
 
 
 class Mul(Layer):
@@ -73,8 +79,7 @@ class Mul(Layer):
         self.require_finite("p")
 
     def forward(self, a: Array, b: Array) -> Array:
-        require_broadcast(jnp.shape(a), jnp.shape(b))
-        return vectorised(rounded_once(lambda a, b: self.p * a * b, a, b))
+        return _broadcast(lambda a, b: self.p * a * b, a, b)
 
 
 class ScalarMul(Layer):

@@ -14,7 +14,7 @@ from ccvjax import context
 from ccvjax.ops.arrays import narrow, widen
 from ccvjax.ops.dispatch import unless_gpu
 
-_LARGE_LOOP = 2**17
+_LARGE_LOOP = 2**13
 
 # Recomputing costs less than writing each intermediate array out and reading it back.
 recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
