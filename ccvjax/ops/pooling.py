@@ -177,13 +177,15 @@ def _largest(blocks: Array, axes: Axes) -> Array:
 
     def spread(x: Array, y: Array, g: Array) -> Array:
         y, g = jnp.expand_dims(y, axes), jnp.expand_dims(widen(g), axes)
+        # Slice by slice and in integers, or XLA would store what it sums.
         first = jnp.split(x, x.shape[axes[0]], axes[0]) if axes else [x]
         ties = _total(jnp.where(part < y, 0, 1) for part in first).sum(axes, keepdims=True)
         return narrow(jnp.where(x < y, 0, g / ties), x.dtype)
 
-    return with_gradient(reference, forward, lambda args, y, g: (unfused(spread)(*args, y, g),))(
-        blocks
-    )
+    def backward(args: tuple[Array], y: Array, g: Array) -> tuple[Array]:
+        return (unfused(spread)(*args, y, g),)
+
+    return with_gradient(reference, forward, backward)(blocks)
 
 
 def _stages(window: Window) -> list[Window]:
@@ -241,13 +243,12 @@ def _sliced_max(x: Array, window: Window, on_cpu: bool, on_gpu: bool) -> Array:
 
 
 def _gathered_max(window: Window, x: Array) -> Array:
-    return narrow(
-        functools.reduce(jnp.maximum, window.taps_for_one_use(widen(x), -np.inf)), x.dtype
-    )
+    taps = window.taps_for_one_use(widen(x), -np.inf)
+    return narrow(functools.reduce(jnp.maximum, taps), x.dtype)
 
 
 def _equal_taps(window: Window, x: Array, y: Array) -> Array:
-    """As `_winners`, given the maxima."""
+    """As `_winners`, given the maxima. All taps share a maximum of NaN."""
     taps = window.taps_for_one_use(widen(x), -np.inf)
     flag = _flag_type(taps)
     return _total(jnp.where(tap < widen(y), flag(0), flag(1 << i)) for i, tap in enumerate(taps))

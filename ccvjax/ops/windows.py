@@ -62,7 +62,7 @@ class Window(NamedTuple):
 
     def gathers(self, x: Array) -> bool:
         """Whether `taps_for_one_use` finds whole pixels by their index."""
-        return bool(np.any(self.padding)) and x.shape[-1] >= MANY_CHANNELS
+        return bool(np.any(self.padding)) and x.shape[-1] >= MANY_CHANNELS and len(x) > 0
 
     def taps_for_one_use(self, x: Array, fill: float = 0) -> list[Array]:
         """`taps` with no padded copy, if one CPU loop reads each once. Else XLA stores them all."""

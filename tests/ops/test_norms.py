@@ -109,6 +109,14 @@ def test_batch_statistics_span_a_named_axis():
     assert_close(value_and_gradients(mapped, x), (y, (to_x,)))
 
 
+@pytest.mark.parametrize("offsets", [(0, 2.5, -2.5), (0, 30, -1000)])
+def test_a_large_batch_has_a_precise_variance_at_any_offset(offsets):
+    x = normal(0, 2, 300, 100, 3) + np.float32(offsets)
+    mapped = jax.vmap(functools.partial(ops.batch_norm, axis_name="parts"), axis_name="parts")
+    variance = jax.jit(mapped)(x)[2][0]
+    assert_close(variance, np.float64(x).var((0, 1, 2)), 1e-5)
+
+
 def test_layer_norm_works_under_every_transformation():
     tuned, reference = (functools.partial(ops.layer_norm, backend=name) for name in BACKENDS)
     args = normal(0, 4, 3, 8), normal(1, 8), normal(2, 8)

@@ -41,6 +41,14 @@ def test_padding_takes_no_part(backend):
     assert_close(ops.avg_pool(row(2, 4, 9), 3, **options).ravel(), np.array([3, 5, 6.5]))
 
 
+@pytest.mark.parametrize("kind", POOLS)
+def test_an_empty_batch_has_an_empty_gradient(kind):
+    x = np.zeros((0, 6, 16), np.float32)
+    assert (
+        jax.eval_shape(jax.grad(lambda x: POOLS[kind](x, 3, padding=1).sum()), x).shape == x.shape
+    )
+
+
 def test_tied_maxima_share_the_gradient():
     gradient = jax.grad(lambda x: ops.max_pool(x, 2).sum())(row(7, 7, 1, 2, 9))
     assert gradient.ravel().tolist() == [0.5, 0.5, 0, 1, 0]

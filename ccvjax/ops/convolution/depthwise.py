@@ -30,6 +30,8 @@ def lowering(x: Array, kernel: Array, window: Window) -> Lowering:
     cannot = None
     if kernel.shape[-2] != 1 or inputs == 1 < features:
         cannot = "it is for depthwise convolutions"
+    elif not x.size:
+        cannot = "the input is empty"
     elif math.prod(window.size) > MOST_TAPS:
         cannot = f"the kernel has over {MOST_TAPS} taps"
 

@@ -19,6 +19,7 @@ from ccvjax.ops.windows import MANY_CHANNELS
 OFFSET = 3
 # With fewer elements, the calls cost more than the passes that they save.
 SMALL = 2**16
+# A sum over an outer axis is fast only from this many terms on.
 LONG_SUM = 64
 
 
