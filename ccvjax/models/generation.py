@@ -141,8 +141,8 @@ def _continued(
     chunk = SHORT_CHUNK if 2 * longest <= LONG_CHUNK else LONG_CHUNK
     length = -(-longest // chunk) * chunk
     ids = np.stack([np.pad(x, (length - len(x), 0), mode="edge") for x in prompts])
-    start = np.array([length - len(x) for x in prompts], np.int32)
-    cache = Cache(max(LEAST_SLOTS, 1 << (length + count - 2).bit_length()), np.int32(0), start)
+    start = jnp.array([length - len(x) for x in prompts], jnp.int32)
+    cache = Cache(max(LEAST_SLOTS, 1 << (length + count - 2).bit_length()), jnp.int32(0), start)
 
     shapes = _read.eval_shape(model, variables, {}, cache, ids[:, :chunk], sampler).held
     held = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)

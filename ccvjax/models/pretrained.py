@@ -152,5 +152,7 @@ class _Source:
             ) from None
         try:
             return Path(hub.hf_hub_download(self.name, name, revision=self._revision))
+        except hub.errors.HFValidationError:
+            raise FileNotFoundError(f"{self.name} is no folder, nor a repository's name.") from None
         except hub.errors.EntryNotFoundError as error:
             raise FileNotFoundError(f"Could not get {name} from {self.name}: {error}") from error

@@ -78,11 +78,12 @@ class ResidualBlock(cx.Layer):
     pooled_shortcut: bool
 
     def forward(self, x: Array) -> Array:
+        units: list[tuple[int, ...]]
         if self.bottleneck is None:
             units = [(self.width, 3, self.stride), (self.width, 3)]
         else:
             middle = (self.bottleneck, 3, self.stride, self.groups)
-            units = [(self.bottleneck, 1), middle, (self.width, 1)]  # type: ignore[list-item]
+            units = [(self.bottleneck, 1), middle, (self.width, 1)]
         y = x
         for index, unit in enumerate(units):
             y = ConvNorm(*unit, name=f"unit{index}")(L.ReLU()(y) if index else y)
@@ -100,6 +101,14 @@ class ConvNorm(cx.Layer):
     groups: int = 1
 
     def forward(self, x: Array) -> Array:
-        options = {"padding": self.size // 2, "groups": self.groups, "use_bias": False}
-        x = L.Conv(self.width, self.size, self.stride, **options, name="conv")(x)
-        return L.BatchNorm(name="norm")(x)
+        padding = self.size // 2
+        conv = L.Conv(
+            self.width,
+            self.size,
+            self.stride,
+            padding,
+            groups=self.groups,
+            use_bias=False,
+            name="conv",
+        )
+        return L.BatchNorm(name="norm")(conv(x))

@@ -166,9 +166,9 @@ def _vit(config: Config) -> Family:
     # The second name of each pair is that of transformers 5.
     start = r"(?:vit\.)?embeddings\."
     block, ours = r"(?:vit\.)?(?:encoder\.layer|layers)\.(\d+)", r"trunk/blocks/\1"
-    embeddings = ("cls_token", "position_embeddings", r"patch_embeddings\.projection")
+    patches = rf"{start}patch_embeddings\.projection"
     rules = [
-        *_vit_embeddings(*(start + name for name in embeddings), model=model, image=image),  # type: ignore[misc]
+        *_vit_embeddings(f"{start}cls_token", f"{start}position_embeddings", patches, model, image),
         *norm(rf"{block}\.layernorm_before", f"{ours}/norm1"),
         *norm(rf"{block}\.layernorm_after", f"{ours}/norm2"),
         *linear(rf"{block}\.attention\.(?:output\.dense|o_proj)", f"{ours}/attention/output"),

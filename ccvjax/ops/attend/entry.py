@@ -89,7 +89,7 @@ def attention(
 
 
 def _dropout_factors(rate: Any, key: Any, scores: tuple[int, ...]) -> Array:
-    if not (isinstance(rate, numbers.Real) and 0 <= rate < 1):
+    if not (isinstance(rate, numbers.Real) and 0 <= float(rate) < 1):
         raise ValueError(f"attention needs dropout to be a number in [0, 1), got {rate!r}.")
     if key is None:
         raise ValueError("attention with dropout needs a key, such as key=jax.random.key(0).")
