@@ -43,7 +43,7 @@ test-gpu: $(VENV)/with-test $(VENV)/with-cuda
 	JAX_PLATFORMS=cuda $(RUN) -m pytest -q tests/ops tests/pallas tests/conformance tests/gpu $(PYTEST_ARGS)
 
 # JAX would otherwise take most of the card's memory, and leave none for PyTorch.
-bench-gpu: $(VENV)/with-bench $(VENV)/with-cuda
+bench-gpu: $(VENV)/with-bench-gpu
 	JAX_PLATFORMS=cuda XLA_PYTHON_CLIENT_PREALLOCATE=false \
 		$(RUN) -m benchmarks $(BENCH_ARGS)
 

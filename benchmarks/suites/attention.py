@@ -1,7 +1,6 @@
 """Attention: causal, windowed and packed, short sequences, and decoding one token.
 
-On a CPU the work is float32. On a GPU it is bfloat16, and the Hopper kernels and cuDNN are
-contenders. Each library gets its arrays in its own layout, and its mask ready made.
+The work is float32. Each library gets its arrays in its own layout, and its mask ready made.
 """
 
 import dataclasses
@@ -13,15 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
-from torch.nn.attention import flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
-from benchmarks.harness import OURS, Case
-from benchmarks.passes import DEVICE, normal
+from benchmarks.harness import OURS, Case, lazy
+from benchmarks.passes import normal
 from ccvjax import ops
-
-ON_GPU = DEVICE == "cuda"
-DTYPE, TOLERANCE = ("bfloat16", 3e-2) if ON_GPU else ("float32", 1e-3)
 
 Run = Callable[[], Any]
 
@@ -61,7 +56,7 @@ class Work:
         return np.searchsorted(ends, np.arange(self.length), "right").astype(np.int32)
 
 
-CPU_WORK = [
+WORK = [
     Work(2, 1024, 8, 64),
     Work(4, 1000, 3, 64),
     Work(1, 2048, 8, 64),
@@ -80,39 +75,14 @@ CPU_WORK = [
     Work(1, 2048, 8, 64, filled=2048, backward=False),
     Work(8, 2048, 16, 64, kv_heads=4, filled=700, backward=False),
 ]
-GPU_WORK = [
-    *(
-        Work(16384 // length, length, 2048 // depth, depth, causal=causal, backward=backward)
-        for length in (1024, 4096, 16384)
-        for depth in (64, 128)
-        for causal in (False, True)
-        for backward in (False, True)
-    ),
-    Work(2, 8192, 16, 128, window=1024),
-    Work(2, 8192, 64, 64, kv_heads=8, window=128),
-    Work(1, 16384, 16, 128, documents=16),
-    Work(16, 8192, 32, 128, kv_heads=8, filled=5000, backward=False),
-]
 
 
 def cases() -> Iterator[Case]:
-    for work in GPU_WORK if ON_GPU else CPU_WORK:
-        builders = {
-            OURS: functools.partial(ours, work, None),
-            "jax.nn": functools.partial(jax_nn, work, "cudnn" if ON_GPU else None),
-            "torch": functools.partial(pytorch, work),
-        }
-        if ON_GPU:
-            builders["ccvjax pallas"] = functools.partial(ours, work, "pallas")
-            if not (work.documents or work.filled):
-                builders["ccvjax cudnn"] = functools.partial(ours, work, "cudnn")
-        contenders = {name: on_demand(build) for name, build in builders.items()}
-        yield Case(work.name(), contenders, TOLERANCE)
-
-
-def on_demand(build: Callable[[], Run]) -> Run:
-    built = functools.cache(build)
-    return lambda: built()()
+    builders = {OURS: ours, "jax.nn": jax_nn, "torch": pytorch}
+    for work in WORK:
+        yield Case(
+            work.name(), {name: lazy(functools.partial(f, work)) for name, f in builders.items()}
+        )
 
 
 def in_jax(work: Work, attend: Callable[..., Any], **traced: Any) -> Run:
@@ -122,24 +92,21 @@ def in_jax(work: Work, attend: Callable[..., Any], **traced: Any) -> Run:
         out, pull_back = jax.vjp(functools.partial(attend, **traced), q, k, v)
         return out, pull_back(g)
 
-    args = *(jnp.asarray(x, DTYPE) for x in work.arrays()), jax.device_put(traced)
+    args = *map(jnp.asarray, work.arrays()), jax.device_put(traced)
     return functools.partial(jax.jit(passes), *args)
 
 
-def ours(work: Work, backend: str | None) -> Run:
-    attend = functools.partial(
-        ops.attention, causal=work.causal, window=work.window, backend=backend
-    )
+def ours(work: Work) -> Run:
+    attend = functools.partial(ops.attention, causal=work.causal, window=work.window)
     q_offset = work.filled - 1 if work.filled else None
     return in_jax(work, attend, segment_ids=work.segment_ids(), q_offset=q_offset)
 
 
-def jax_nn(work: Work, implementation: Any) -> Run:
+def jax_nn(work: Work) -> Run:
     attend = functools.partial(
         jax.nn.dot_product_attention,
         is_causal=work.causal and not work.filled,
         local_window_size=(work.window - 1, 0) if work.window else None,
-        implementation=implementation,
     )
     if work.filled:
         lengths = np.full(work.batch, work.filled, np.int32)
@@ -149,31 +116,19 @@ def jax_nn(work: Work, implementation: Any) -> Run:
 
 
 def pytorch(work: Work) -> Run:
-    """With a mask, FlexAttention on a GPU. On a CPU that has no backward pass."""
-    arrays = (torch.tensor(x, device=DEVICE, dtype=getattr(torch, DTYPE)) for x in work.arrays())
-    q, k, v, g = (x.transpose(1, 2).contiguous() for x in arrays)
+    """FlexAttention has no backward pass on a CPU, so a window or documents take a mask."""
+    q, k, v, g = (torch.tensor(x).transpose(1, 2).contiguous() for x in work.arrays())
     k, v = (x[:, :, : work.filled] for x in (k, v))
     inputs = [x.detach().requires_grad_(work.backward) for x in (q, k, v)]
-    ids = torch.tensor(work.segment_ids(), device=DEVICE) if work.documents else None
-
-    def visible(_example: Any, _head: Any, query: Any, key: Any) -> Any:
-        near = query - key < work.window if ids is None else ids[query] == ids[key]
-        return near & (key <= query)
-
-    attend: Any = scaled_dot_product_attention
-    if not (work.window or work.documents):
-        options = {"is_causal": work.causal and not work.filled}
-    elif ON_GPU:
-        attend = torch.compile(flex_attention.flex_attention, dynamic=False)
-        lengths = work.length, work.length
-        options = {"block_mask": flex_attention.create_block_mask(visible, None, None, *lengths)}
-    else:
-        index = torch.arange(work.length)
-        hidden = ~visible(None, None, index[:, None], index)
-        options = {"attn_mask": torch.zeros(hidden.shape).masked_fill(hidden, -torch.inf)}
+    options: dict[str, Any] = {"is_causal": work.causal and not work.filled}
+    if work.window or work.documents:
+        index, ids = np.arange(work.length), work.segment_ids()
+        lag = index[:, None] - index
+        visible = (lag >= 0) & (lag < work.window if ids is None else ids[:, None] == ids)
+        options = {"attn_mask": torch.tensor(np.where(visible, 0, -np.inf), dtype=torch.float32)}
 
     def run() -> Any:
-        out = attend(*inputs, enable_gqa=work.kv_heads is not None, **options)
+        out = scaled_dot_product_attention(*inputs, enable_gqa=work.kv_heads is not None, **options)
         gradients = torch.autograd.grad(out, inputs, g) if work.backward else ()
         return [x.transpose(1, 2) for x in (out, *gradients)]
 
