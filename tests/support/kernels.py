@@ -92,12 +92,13 @@ def every_backend(*backends, gpu_interpreter_since=OLDEST_JAX):
     """Parametrises a test's `backend` over the given `Backend`s, or over all four."""
 
     def param(backend):
-        if backend.platform is None:
-            return pytest.param(backend, id=backend.name)
+        name = f"{backend.name}-{backend.platform}" if backend.platform else backend.name
+        if backend.name in ("reference", "xla"):
+            return pytest.param(backend, id=name)
         interpreted_gpu = backend.platform == "cuda" and backend.interpret
         marks = kernel_marks(gpu_interpreter_since if interpreted_gpu else OLDEST_JAX)
         marks.append(pytest.mark.skipif(ON_GPU and backend.interpret, reason="interpreted on CPUs"))
-        return pytest.param(backend, id=f"{backend.name}-{backend.platform}", marks=marks)
+        return pytest.param(backend, id=name, marks=marks)
 
     chosen = backends or (REFERENCE, XLA, GPU, TPU)
     return pytest.mark.parametrize("backend", [param(backend) for backend in chosen])
