@@ -14,7 +14,7 @@ import torch
 import transformers
 
 from benchmarks import peers
-from benchmarks.harness import OURS, Case, lazy
+from benchmarks.harness import OURS, Case, lazy, on_gpu
 from ccvjax import models
 
 HEAD = 64
@@ -115,12 +115,14 @@ def flax_attention(x):
     def rotated(name, features):
         a, b = jnp.split(nn.RMSNorm(name=f"{name}_norm")(heads(name, features)), 2, -1)
         cos, sin = np.cos(angles), np.sin(angles)
-        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
+        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1, x.dtype)
 
     width = x.shape[-1]
     q, k, v = rotated("query", width), rotated("key", width // 2), heads("value", width // 2)
-    y = jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape)
-    return nn.Dense(width, use_bias=False, name="output")(y)
+    y = jax.nn.dot_product_attention(
+        q, k, v, is_causal=True, implementation="cudnn" if on_gpu() else None
+    )
+    return nn.Dense(width, use_bias=False, name="output")(y.reshape(x.shape))
 
 
 def flax_decoder(size: Size, ids):
@@ -139,9 +141,9 @@ def flax_decoder(size: Size, ids):
     return nn.Dense(size.vocabulary, use_bias=False, name="head")(nn.RMSNorm(name="norm")(x))
 
 
-def our_step(size: Size) -> Callable[[], Any]:
+def our_step(size: Size, **options: Any) -> Callable[[], Any]:
     (model, variables), (x, y) = size.loaded(), size.data()
-    program = peers.compile_ours(model, x)
+    program = peers.compile_ours(model, x, **options)
     return peers.our_step(program, program.init(jax.random.key(0), variables), x, y)
 
 

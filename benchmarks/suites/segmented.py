@@ -1,10 +1,7 @@
-"""Segmented matmul and a whole mixture-of-experts layer, forward and backward.
-
-On a CPU the work is float32. On a GPU it is bfloat16, and the Hopper kernel is a contender.
-"""
+"""Segmented matmul and a whole mixture-of-experts layer, forward and backward, on a CPU."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -12,70 +9,46 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import lax
-from torch.nn.functional import grouped_mm, silu
+from torch.nn.functional import silu
 
-import ccvjax as cx
 from benchmarks.harness import OURS, Case, lazy
 from ccvjax import layers as L
 from ccvjax import ops
 
-ON_GPU = jax.default_backend() == "gpu"
-DTYPE, TOLERANCE = (jnp.bfloat16, 3e-2) if ON_GPU else (jnp.float32, 1e-3)
-
 # rows, inputs, features, experts
-CPU_PRODUCTS = [
+PRODUCTS = [
     (2048, 256, 512, 16),
     (4096, 512, 512, 16),
     (4096, 512, 1024, 32),
     (8192, 256, 512, 64),
     (1000, 300, 500, 24),
 ]
-GPU_PRODUCTS = [(32768, 2048, 1024, 64), (65536, 2048, 768, 128), (65536, 1024, 512, 256)]
 # tokens, width, hidden, experts, top_k
-CPU_LAYERS = [(2048, 256, 256, 16, 2), (1024, 512, 256, 64, 8)]
-GPU_LAYERS = [(8192, 2048, 768, 128, 8), (8192, 4096, 14336, 8, 2)]
+LAYERS = [(2048, 256, 256, 16, 2), (1024, 512, 256, 64, 8)]
 
 Run = Callable[[], Any]
 
 
 def cases() -> Iterator[Case]:
-    if ON_GPU:
-        yield product_case(8192, 4096, 14336, 8, backward=False)
-    for sizes in GPU_PRODUCTS if ON_GPU else CPU_PRODUCTS:
-        yield product_case(*sizes)
-    for sizes in GPU_LAYERS if ON_GPU else CPU_LAYERS:
-        yield layer_case(*sizes)
+    yield from (product_case(*sizes) for sizes in PRODUCTS)
+    yield from (layer_case(*sizes) for sizes in LAYERS)
 
 
-def product_case(
-    rows: int, inputs: int, features: int, experts: int, backward: bool = True
-) -> Case:
-    random = np.random.default_rng(0)
-    counts = random.multinomial(rows, random.dirichlet(np.ones(experts))).astype(np.int32)
+def product_case(rows: int, inputs: int, features: int, experts: int) -> Case:
+    random, counts = np.random.default_rng(1), uneven_counts(rows, experts)
     shapes = (rows, inputs), (experts, inputs, features), (rows, features)
     arrays = functools.cache(lambda: [random.standard_normal(s, np.float32) for s in shapes])
-
-    def in_jax(product: Callable[..., Any], backend: str | None = None) -> Run:
-        return jax_pass(product, arrays(), [jnp.asarray(counts)], backward, backend)
 
     def loop(x: Any, kernels: Any) -> Any:
         return torch.cat(list(map(torch.mm, x.split(counts.tolist()), kernels)))
 
-    def grouped() -> Run:
-        ends = torch.tensor(counts.cumsum(), dtype=torch.int32, device="cuda")
-        return torch_pass(functools.partial(grouped_mm, offs=ends), arrays(), backward)
-
     builders = {
-        OURS: lambda: in_jax(ops.segmented_matmul),
-        "torch loop": lambda: torch_pass(loop, arrays(), backward),
-        "torch loop, separate kernels": lambda: torch_pass(loop, arrays(), backward, split=True),
+        OURS: lambda: jax_pass(ops.segmented_matmul, arrays(), [counts]),
+        "torch loop": lambda: torch_pass(loop, arrays()),
+        "torch loop, separate kernels": lambda: torch_pass(loop, arrays(), split=True),
+        "ragged_dot": lambda: jax_pass(lax.ragged_dot, arrays(), [counts]),
     }
-    if ON_GPU:
-        builders["Hopper kernel"] = lambda: in_jax(ops.segmented_matmul, "pallas")
-        builders["grouped_mm"] = grouped
-    builders["ragged_dot"] = lambda: in_jax(lax.ragged_dot)
-    name = f"segmented {rows}x{inputs}x{features}, {experts} experts"
-    return lazy_case(name if backward else f"{name}, forward", builders)
+    return lazy_case(f"segmented {rows}x{inputs}x{features}, {experts} experts", builders)
 
 
 def layer_case(tokens: int, width: int, hidden: int, experts: int, top_k: int) -> Case:
@@ -86,11 +59,6 @@ def layer_case(tokens: int, width: int, hidden: int, experts: int, top_k: int) -
         shapes = (width, experts), widening, widening, (experts, hidden, width)
         x, g = random.standard_normal((2, tokens, width), np.float32)
         return [x, *(random.standard_normal(s, np.float32) / s[-2] ** 0.5 for s in shapes), g]
-
-    def ours(x: Any, *weights: Any) -> Any:
-        names = "router", "gate_kernel", "up_kernel", "down_kernel"
-        layer = L.MixtureOfExperts(experts, hidden, top_k, balance_weight=0)
-        return layer.apply({"params": dict(zip(names, weights, strict=True))}, x)
 
     def ragged(x: Any, router: Any, gate: Any, up: Any, down: Any) -> Any:
         logits = x.astype(jnp.float32) @ router.astype(jnp.float32)
@@ -106,68 +74,65 @@ def layer_case(tokens: int, width: int, hidden: int, experts: int, top_k: int) -
         weights, chosen = (x.float() @ router.float()).softmax(-1).topk(top_k)
         order, counts = chosen.ravel().argsort(), chosen.ravel().bincount(minlength=experts)
         rows = x.index_select(0, order // top_k)
-        if ON_GPU:
-            product = functools.partial(grouped_mm, offs=counts.cumsum(0).int())
-            y = product(silu(product(rows, gate)) * product(rows, up), down)
-        else:
-            parts = zip(rows.split(counts.tolist()), gate, up, down, strict=True)
-            y = torch.cat([(silu(r @ g) * (r @ u)) @ d for r, g, u, d in parts])
+        parts = zip(rows.split(counts.tolist()), gate, up, down, strict=True)
+        y = torch.cat([(silu(r @ g) * (r @ u)) @ d for r, g, u, d in parts])
         y = y * weights.ravel()[order, None].to(y.dtype)
         return torch.zeros_like(x).index_add(0, order // top_k, y)
 
     builders = {
-        OURS: lambda: jax_pass(ours, arrays()),
-        "grouped_mm" if ON_GPU else "torch loop, separate kernels": lambda: torch_pass(
-            in_torch, arrays(), split=not ON_GPU
-        ),
+        OURS: lambda: jax_pass(functools.partial(our_mixture, top_k), arrays()),
+        "torch loop, separate kernels": lambda: torch_pass(in_torch, arrays(), split=True),
     }
-    if ON_GPU:
-        builders["Hopper kernel"] = lambda: jax_pass(ours, arrays(), backend="pallas")
-    elif experts <= 16:
+    if experts <= 16:
         # With more experts its dense products take seconds and gigabytes.
         builders["ragged_dot"] = lambda: jax_pass(ragged, arrays())
     name = f"mixture {tokens} tokens, {width}x{hidden}, top {top_k} of {experts}"
     return lazy_case(name, builders)
 
 
+def our_mixture(top_k: int, x: Any, *weights: Any) -> Any:
+    experts, hidden, _ = weights[-1].shape
+    names = "router", "gate_kernel", "up_kernel", "down_kernel"
+    layer = L.MixtureOfExperts(experts, hidden, top_k, balance_weight=0)
+    return layer.apply({"params": dict(zip(names, weights, strict=True))}, x)
+
+
+def uneven_counts(rows: int, experts: int) -> np.ndarray:
+    """Every division of the rows among the experts is about as likely."""
+    random = np.random.default_rng(0)
+    return random.multinomial(rows, random.dirichlet(np.ones(experts))).astype(np.int32)
+
+
 def lazy_case(name: str, builders: dict[str, Callable[[], Run]]) -> Case:
-    return Case(name, {peer: lazy(build) for peer, build in builders.items()}, TOLERANCE)
+    return Case(name, {peer: lazy(build) for peer, build in builders.items()})
 
 
 def jax_pass(
-    f: Callable[..., Any],
-    arrays: list[np.ndarray],
-    integers: Any = (),
-    backward: bool = True,
-    backend: str | None = None,
+    f: Callable[..., Any], arrays: Sequence[Any], integers: Any = (), backward: bool = True
 ) -> Run:
     """`f` and its gradients. The last of `arrays` is the cotangent."""
 
+    @jax.jit
     def run(inputs: list[Any], g: Any, integers: Any) -> Any:
         y, pull_back = jax.vjp(lambda *inputs: f(*inputs, *integers), *inputs)
         return (y, pull_back(g)) if backward else y
 
-    *inputs, g = (jnp.asarray(array, DTYPE) for array in arrays)
-    with cx.backend(backend):
-        compiled = jax.jit(run).lower(inputs, g, integers).compile()
-    return lambda: compiled(inputs, g, integers)
+    (*inputs, g), integers = jax.device_put((arrays, integers))
+    return lambda: run(inputs, g, integers)
 
 
-def torch_pass(
-    f: Callable[..., Any], arrays: list[np.ndarray], backward: bool = True, split: bool = False
-) -> Run:
+def torch_pass(f: Callable[..., Any], arrays: list[np.ndarray], split: bool = False) -> Run:
     """As `jax_pass`. `split` gives each expert its own tensors, so no gradient is stacked."""
-    options = {"device": "cuda", "dtype": torch.bfloat16} if ON_GPU else {}
-    tensor = functools.partial(torch.tensor, requires_grad=backward, **options)
+    tensor = functools.partial(torch.tensor, requires_grad=True)
     inputs = [list(map(tensor, a)) if split and a.ndim == 3 else tensor(a) for a in arrays[:-1]]
     leaves, structure = jax.tree.flatten(inputs)
-    g, first = torch.tensor(arrays[-1], **options), True
+    g, first = torch.tensor(arrays[-1]), True
 
     def run() -> Any:
         nonlocal first
         y = f(*inputs)
-        gradients = torch.autograd.grad(y, leaves, g) if backward else []
-        if first and backward:
+        gradients = torch.autograd.grad(y, leaves, g)
+        if first:
             # Only the call that is compared pays for stacking.
             first, parts = False, structure.unflatten(gradients)
             gradients = [torch.stack(p) if isinstance(p, list) else p for p in parts]
