@@ -55,7 +55,7 @@ NO_GRADIENT = Runs(None, None, None)  # type: ignore[arg-type]
 
 def owners(ends: Int[Array, " parts"], size: int) -> Int[Array, " size"]:
     """Which of the consecutive parts holds each of `size` places. The last takes what is left."""
-    method = "compare_all" if ends.size <= 512 else "scan"
+    method = "compare_all" if ends.size <= 512 else "scan_unrolled"
     places = jnp.arange(size, dtype=ends.dtype)
     return jnp.searchsorted(ends[:-1], places, side="right", method=method)
 

@@ -12,11 +12,14 @@ from hypothesis import strategies as st
 import ccvjax as cx
 from ccvjax import context, ops
 from tests.support.checks import assert_close, assert_matches, assert_transforms, normal
-from tests.support.kernels import GPU, REFERENCE, TPU, XLA, every_backend
+from tests.support.kernels import GPU, REFERENCE, TPU, XLA, Backend, every_backend
 
 NONE, MISSING = -1, -2
 # Between two values that the products of `eighths` can take.
 CLAMP = 1.0625
+# What an accelerator gets for small products where no kernel serves.
+BATCHED = Backend("xla", "cuda")
+every_lowering = every_backend(REFERENCE, XLA, BATCHED, GPU, TPU)
 
 
 def eighths(seed, *shape):
@@ -105,7 +108,7 @@ def spell_out(rows, *runs):
     return np.array(experts + [NONE] * (rows - len(experts)))
 
 
-@every_backend()
+@every_lowering
 @pytest.mark.parametrize("op", ["matmul", "swiglu"])
 def test_uneven_runs_over_several_tiles(backend, op):
     """Runs that repeat an expert, share a group of rows, are empty, and leave rows over."""
@@ -129,14 +132,14 @@ ODD_RUNS = {
 }
 
 
-@every_backend()
+@every_lowering
 @pytest.mark.parametrize("case", ODD_RUNS)
 def test_bad_traced_runs_give_nan_where_the_expert_is_unknown(backend, case):
     counts, indices, runs = ODD_RUNS[case]
     check(backend, "matmul", counts, indices, spell_out(21, *runs), operands(21, 5, 7, 3))
 
 
-@every_backend()
+@every_lowering
 @pytest.mark.filterwarnings("ignore:invalid value")
 def test_a_nan_stays_in_its_row_and_its_expert(backend):
     x, *_, g = arrays = operands(21, 5, 7, 3)
@@ -144,13 +147,13 @@ def test_a_nan_stays_in_its_row_and_its_expert(backend):
     check(backend, "matmul", [4, 6, 11], [0, 1, 2], np.repeat([0, 1, 2], [4, 6, 11]), arrays)
 
 
-@every_backend()
+@every_lowering
 def test_swiglu_marks_the_rows_of_a_missing_expert(backend):
     counts, indices, runs = ODD_RUNS["missing experts"]
     check(backend, "swiglu", counts, indices, spell_out(21, *runs), operands(21, 5, 7, 3))
 
 
-@every_backend()
+@every_lowering
 def test_an_expert_with_no_rows(backend):
     x, kernels = np.float32([[1], [2], [3]]), np.float32([10, 20, 30]).reshape(3, 1, 1)
     run = compiled(backend, "matmul")
@@ -159,7 +162,7 @@ def test_an_expert_with_no_rows(backend):
     assert to_kernels.ravel().tolist() == [3, 0, 3]
 
 
-@every_backend()
+@every_lowering
 def test_vmap_over_x_with_a_single_row_for_all_routes(backend):
     x, kernels, up_kernels, weights, _ = operands(9, 5, 7, 3)
     swiglu = functools.partial(

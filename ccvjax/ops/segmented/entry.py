@@ -13,8 +13,8 @@ from jaxtyping import Array, Float, Int
 
 from ccvjax.ops.arrays import as_float, as_host_array, checked_indices, describe, widen
 from ccvjax.ops.dispatch import Lowering, dispatch
+from ccvjax.ops.segmented import batched, reference, tiled
 from ccvjax.ops.segmented import kernels as pallas
-from ccvjax.ops.segmented import reference, tiled
 from ccvjax.tiling.runs import BAD_EXPERT, NO_EXPERT, Runs
 
 __all__ = ["segmented_matmul", "segmented_swiglu"]
@@ -61,7 +61,7 @@ def segmented_matmul(
         added = biases.at[experts].get(mode="fill", fill_value=0, wrap_negative_indices=False)
         return (y + added).astype(dtype)
 
-    lowerings = _lowerings(x, kernels, lambda module: module.matmul)
+    lowerings = _lowerings(x, kernels, runs, lambda module: module.matmul)
     return _dispatch_rows(
         "segmented_matmul", lowerings, run, (x,), (kernels, biases), runs, backend
     )
@@ -110,11 +110,9 @@ def segmented_swiglu(
         return swiglu(x, *kernels, jnp.where(served, weights, 0), runs)
 
     lowerings = _lowerings(
-        x, kernels[0], lambda module: functools.partial(module.swiglu, clamp=clamp)
+        x, kernels[0], runs, lambda module: functools.partial(module.swiglu, clamp=clamp)
     )
-    return _dispatch_rows(
-        "segmented_swiglu", lowerings, run, (x, weights), kernels, runs, backend
-    )
+    return _dispatch_rows("segmented_swiglu", lowerings, run, (x, weights), kernels, runs, backend)
 
 
 def checked_clamp(clamp: Any) -> float | None:
@@ -180,7 +178,7 @@ def _checked_runs(counts: Any, indices: Any, rows: int, experts: int) -> Runs:
 
 
 def _lowerings(
-    x: Array, kernels: Array, product: Callable[[Any], Callable[..., Array]]
+    x: Array, kernels: Array, runs: Runs, product: Callable[[Any], Callable[..., Array]]
 ) -> list[Lowering]:
     return [
         *(
@@ -188,6 +186,13 @@ def _lowerings(
                 "pallas", name, product(pallas), platform, pallas.obstacle(platform, x, kernels)
             )
             for name, platform in [("Hopper kernel", "cuda"), ("TPU kernel", "tpu")]
+        ),
+        Lowering(
+            "xla",
+            "batched row tiles",
+            product(batched),
+            cannot=None if x.size and kernels.size else "an operand is empty",
+            slower=batched.slower(len(x), kernels, len(runs.end)),
         ),
         Lowering("xla", "row tiles", product(tiled)),
         Lowering("reference", "one masked product per expert", product(reference)),
