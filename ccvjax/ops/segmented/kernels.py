@@ -81,6 +81,48 @@ def swiglu(
     return y[: len(x), : gate_kernels.shape[2]]
 
 
+@functools.partial(jax.jit, static_argnames="clamp")
+def experts(
+    x: Array,
+    gate_kernels: Array,
+    up_kernels: Array,
+    down_kernels: Array,
+    weights: Array,
+    runs: Runs,
+    clamp: float | None,
+) -> Array:
+    """`matmul` of `swiglu` on Hopper, with the activation's gradient inside a product's kernel."""
+    device, interpret = _device()
+    multiply = functools.partial(device.multiply, interpret=interpret)
+
+    def plain(x: Array, gate: Array, up: Array, weights: Array, runs: Runs, down: Array) -> Array:
+        return reference.matmul(reference.swiglu(x, gate, up, weights, runs, clamp), down, runs)
+
+    def forward(*args: Any, outputs: int = 3) -> tuple[Array, list[Array]]:
+        x, *kernels, weights, runs, down = args
+        kept = multiply([(x, kernels)], runs, weights=weights, clamp=clamp, outputs=outputs)
+        return multiply([(kept[0], [down])], runs)[0], kept
+
+    def backward(args: tuple[Any, ...], kept: list[Array], g: Array) -> tuple[Any, ...]:
+        (x, *kernels, weights, runs, down), (hidden, *products) = args, kept
+        gs, to_weights = device.gated_gradient(
+            g, down, products, weights, runs, clamp, interpret=interpret
+        )
+        to_down = device.kernel_gradient(hidden, g, runs, len(down), interpret=interpret)
+        return (
+            *_gradients(device, interpret, x, kernels, gs, runs),
+            to_weights,
+            NO_GRADIENT,
+            to_down,
+        )
+
+    y = with_gradient(plain, forward, backward, lambda *args: forward(*args, outputs=1)[0])(
+        *_pad(device, x, [gate_kernels, up_kernels], [weights], runs),
+        _padded(down_kernels, 1, device.WIDTH_MULTIPLE, device.WIDTH_MULTIPLE),
+    )
+    return y[: len(x), : x.shape[1]]
+
+
 def _device() -> tuple[ModuleType, bool]:
     # Imported late, because older versions of JAX lack parts of Pallas that the kernels use.
     name = f"ccvjax.pallas.segmented.{_MODULES[context.platform()]}"
@@ -91,19 +133,19 @@ def _pad(
     device: ModuleType, x: Array, kernels: list[Array], weights: list[Array], runs: Runs
 ) -> tuple[Any, ...]:
     """The arguments, filled with zeros up to the sizes that the device's tiles need."""
-
-    def pad(array: Array, *multiples: int) -> Array:
-        widths = [(0, -size % step) for size, step in zip(array.shape, multiples, strict=True)]
-        return jnp.pad(array, widths) if any(after for _, after in widths) else array
-
     rows, width = device.ROW_MULTIPLE, device.WIDTH_MULTIPLE
-    x = pad(x, rows, width)
+    x = _padded(x, rows, width)
     return (
         x,
-        *(pad(kernel, 1, width, width) for kernel in kernels),
-        *(pad(column, rows, 1) for column in weights),
-        runs.within(0, len(x)),
+        *(_padded(kernel, 1, width, width) for kernel in kernels),
+        *(_padded(column, rows, 1) for column in weights),
+        runs._replace(end=runs.end.at[-1].set(len(x))),
     )
+
+
+def _padded(array: Array, *multiples: int) -> Array:
+    widths = [(0, -size % step) for size, step in zip(array.shape, multiples, strict=True)]
+    return jnp.pad(array, widths) if any(after for _, after in widths) else array
 
 
 def _gradients(

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from ccvjax.ops.arrays import widen
 from ccvjax.ops.dispatch import Lowering, dispatch, unless_cpu
+from ccvjax.ops.segmented import kernels as pallas
 from ccvjax.ops.segmented import reference, tiled
 from ccvjax.ops.segmented.entry import segmented_matmul, segmented_swiglu
 from ccvjax.tiling.runs import Runs
@@ -33,22 +34,35 @@ def run_experts(
     order = jnp.argsort(chosen.ravel())[:, None]
     tokens, counts = order // chosen.shape[1], count_choices(chosen, experts)
 
+    runs = Runs.of(counts, jnp.arange(experts, dtype=jnp.int32), len(order))
+
     def whole(swiglu: Callable[..., Array], x: Array, weights: Array, *kernels: Array) -> Array:
         gate, up, down = kernels
-        runs = Runs.of(counts, jnp.arange(experts, dtype=jnp.int32), len(order))
         return swiglu(x, gate, up, weights.ravel()[order], runs, clamp, down, tokens)
 
-    def in_stages(x: Array, weights: Array, gate: Array, up: Array, down: Array) -> Array:
-        places = jnp.argsort(order, axis=0)
+    def sorted_rows(
+        apply: Callable[..., Array], x: Array, weights: Array, *kernels: Array
+    ) -> Array:
+        places = order.at[order[:, 0], 0].set(jnp.arange(len(order)), unique_indices=True)
         rows_of_token = places.reshape(chosen.shape)
         rows, weights = _gather(x, tokens, rows_of_token), _gather(weights.ravel(), order, places)
+        return _gather(apply(rows, *kernels, weights), rows_of_token, tokens)
+
+    def on_hopper(rows: Array, gate: Array, up: Array, down: Array, weights: Array) -> Array:
+        return pallas.experts(rows, gate, up, down, weights[:, None], runs, clamp)
+
+    def in_stages(rows: Array, gate: Array, up: Array, down: Array, weights: Array) -> Array:
         hidden = segmented_swiglu(rows, gate, up, counts, route_weights=weights, clamp=clamp)
-        return _gather(segmented_matmul(hidden, down, counts), rows_of_token, tokens)
+        return segmented_matmul(hidden, down, counts)
 
     fused, plain = (functools.partial(whole, module.swiglu) for module in (tiled, reference))
+    hopper, staged = (functools.partial(sorted_rows, apply) for apply in (on_hopper, in_stages))
     lowerings = [
+        Lowering(
+            "pallas", "Hopper kernels", hopper, "cuda", pallas.obstacle("cuda", x, gate_kernels)
+        ),
         Lowering("xla", "whole experts on row tiles", fused, slower=unless_cpu()),
-        Lowering("xla", "sorted rows through the segmented operations", in_stages),
+        Lowering("xla", "sorted rows through the segmented operations", staged),
         Lowering("reference", "masked products for each expert", plain),
     ]
     args = x, weights, gate_kernels, up_kernels, down_kernels

@@ -6,4 +6,6 @@ products are a gate and an up projection, and it returns the first `outputs` of
 `(swiglu, gate, up)`.
 
 `kernel_gradient(x, g, runs, experts)` gives `x.T @ g` over the rows of each expert.
+
+Hopper also has `gated_gradient`, which the mixture layer uses.
 """

@@ -1,12 +1,13 @@
-"""What both Hopper kernels are built from: persistent blocks of one loader and two multipliers.
+"""What the Hopper kernels are built from: persistent blocks of one loader and two multipliers.
 
 A block stays on its multiprocessor and takes every n-th piece of work. Its loading warpgroup fills
-a ring of shared-memory stages by TMA, and runs on into the next piece while the two multiplying
-warpgroups store the last. Blocks work in pairs that need one operand in common, which is read from
-memory once and multicast to both.
+a ring of shared-memory stages by TMA. Blocks work in pairs that need one operand in common, which
+is read from memory once and multicast to both. A multiplier rounds its finished sums, keeps them
+in registers, and stores them a chunk at a time while the tensor cores work on the next piece.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,19 +21,24 @@ from jaxtyping import Array
 from ccvjax.pallas.launch import gpu_kernel, probe_operands
 
 Ref = Any
+# A kernel's own named tuple of scalars. Its field `steps` counts the stages that it takes.
+Piece = Any
+# A multiplier's sums, each as square chunks from left to right.
+Chunks = list[list[Array]]
 
 # The side of a `wgmma` accumulator, and of a 128-byte swizzle in 16-bit elements.
 UNIT = 64
-# TMA moves swizzled operands in groups of this many rows.
+# TMA moves `wgmma` operands in groups of this many rows.
 ROW_GROUP = 8
 MULTIPLIERS = 2
+HEIGHT = MULTIPLIERS * UNIT
 # The accumulator columns that fill 128 registers of each thread.
 WIDEST = 256
+STRIP = 16
 
-
-def buffer(shape: Sequence[int], dtype: Any) -> Any:
-    swizzled = plgpu.TilingTransform((ROW_GROUP, UNIT)), plgpu.SwizzleTransform(128)
-    return plgpu.SMEM(tuple(shape), dtype, transforms=swizzled)
+_STAGE_BYTES = 192 * 1024
+# Rows of tiles that go through the columns together, so that both operands stay in L2.
+_BAND = 16
 
 
 def tile_width(columns: int, widest: int) -> int:
@@ -45,8 +51,24 @@ def cluster_size(tiles: int) -> int:
     return 1 if tiles % 2 else 2
 
 
+def banded(index: Array, down: Any, across: int, cluster: int) -> tuple[Array, Array, Array]:
+    """The row and column of the cluster that takes piece `index`, and which of its blocks does."""
+    index, member = lax.div(index, cluster), lax.rem(index, cluster)
+    top = lax.div(index, _BAND * across) * _BAND
+    place, height = index - top * across, jnp.clip(down - top, 1, _BAND)
+    return top + lax.rem(place, height), lax.div(place, height), member
+
+
+def chunks_inside(left: Array, width: int, columns: int) -> Array:
+    return lax.div(jnp.minimum(columns - left, width), UNIT)
+
+
 def group_start(row: Array) -> Array:
-    return pl.multiple_of(row - lax.rem(row, ROW_GROUP), ROW_GROUP)
+    return pl.multiple_of(row & -ROW_GROUP, ROW_GROUP)
+
+
+def span(start: Array, size: int) -> Any:
+    return pl.ds(pl.multiple_of(start, UNIT), size)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,15 +88,20 @@ class Ring:
     def slot(self, position: Array) -> Array:
         return lax.rem(position, self.stages)
 
-    def fill(self, position: Array, common: Ref, *own: Ref) -> None:
-        """Starts the copies of one step, once its stage is free. Both blocks need `common`."""
+    def stage(self, position: Array) -> list[Ref]:
+        return [ref.at[self.slot(position)] for ref in self.buffers]
+
+    def fill(self, position: Array, sources: Sequence[Ref], common: Sequence[bool]) -> None:
+        """Starts one step's copies once its stage is free. Both blocks need the `common` ones."""
         slot = self.slot(position)
         pl.when(position >= self.stages)(lambda: plgpu.barrier_wait(self.released.at[slot]))
-        first, *rest = (stage.at[slot] for stage in self.buffers)
-        axes = "pair" if self.cluster > 1 else None
-        plgpu.copy_gmem_to_smem(common, first, self.filled.at[slot], collective_axes=axes)
-        for source, stage in zip(own, rest, strict=True):
-            plgpu.copy_gmem_to_smem(source, stage, self.filled.at[slot])
+        for source, target, both in zip(sources, self.stage(position), common, strict=True):
+            axes = "pair" if both and self.cluster > 1 else None
+            plgpu.copy_gmem_to_smem(source, target, self.filled.at[slot], collective_axes=axes)
+
+    def release(self, position: Array) -> None:
+        probe_operands(*self.stage(position), interpret=self.interpret)
+        plgpu.barrier_arrive(self.released.at[self.slot(position)])
 
     def drain(self, position: Array) -> None:
         """Keeps the block alive until its partner has stopped signalling it."""
@@ -83,67 +110,83 @@ class Ring:
         def _(last: Array) -> None:
             plgpu.barrier_wait(self.released.at[self.slot(last)])
 
-    def skip(self, position: Array, steps: Array) -> None:
-        """Hands back stages that this multiplier has no use for."""
-
-        @pl.loop(position, position + steps)
-        def _(unused: Array) -> None:
-            plgpu.barrier_wait(self.filled.at[self.slot(unused)])
-            plgpu.barrier_arrive(self.released.at[self.slot(unused)])
-
-    def multiply(
-        self,
-        position: Array,
-        steps: Array,
-        widths: Sequence[int],
-        factors: Callable[..., Sequence[tuple[Ref, Ref]]],
-        prepare: Callable[..., None] | None = None,
-    ) -> list[Array]:
-        """One sum of products for each of `widths`, over `steps` stages.
-
-        `factors(*stage)` gives the operands of each product. `prepare(step, *stage)` may change
-        them first. One step stays in flight while the next is issued.
-        """
-
-        def stage(step: Array) -> list[Ref]:
-            return [ref.at[self.slot(position + step)] for ref in self.buffers]
-
-        def release(step: Array) -> None:
-            probe_operands(*stage(step), interpret=self.interpret)
-            plgpu.barrier_arrive(self.released.at[self.slot(position + step)])
-
-        def accumulate(*accumulators: Ref) -> list[Array]:
-            @pl.loop(0, steps)
-            def _(step: Array) -> None:
-                plgpu.barrier_wait(self.filled.at[self.slot(position + step)])
-                if prepare:
-                    prepare(step, *stage(step))
-                probe_operands(*stage(step), interpret=self.interpret)
-                for accumulator, operands in zip(accumulators, factors(*stage(step)), strict=True):
-                    plgpu.wgmma(accumulator, *operands)
-                plgpu.wgmma_wait(len(accumulators))
-                pl.when(step > 0)(lambda: release(step - 1))
-
-            sums = [accumulator[...] for accumulator in accumulators]
-            pl.when(steps > 0)(lambda: release(steps - 1))
-            return sums
-
-        return pl.run_scoped(accumulate, *(plgpu.ACC((UNIT, n), jnp.float32) for n in widths))
-
 
 @dataclasses.dataclass(frozen=True)
 class Work:
-    """A kernel as `pieces` of work, each taken by one cluster of blocks.
+    """What a block does with one piece."""
 
-    `locate(piece, member)` gives the scalars that describe a block's part of a piece.
-    `load(position, *scalars)` and `compute(position, multiplier, *scalars)` do it, and return the
-    position after it.
+    # (piece, step, position) fills one stage.
+    load: Callable[[Piece, Array, Array], None]
+    # (piece) -> whether this multiplier has anything to compute.
+    wanted: Callable[[Piece], Array]
+    # (*stage) -> the two operands of each product.
+    factors: Callable[..., Sequence[tuple[Ref, Ref]]]
+    # (piece) -> in how many parts it is stored. One runs in each step of the next piece.
+    parts: Callable[[Piece], Any]
+    # (piece, sums, number) runs one of them.
+    finish: Callable[[Piece, Chunks, Array], None]
+    # (piece, step, *stage) may change the operands first.
+    prepare: Callable[..., None] | None = None
+
+
+def multiplier() -> Array:
+    return lax.axis_index("role")
+
+
+def free_buffer(staged: Ref, turn: Array) -> Ref:
+    """Shared memory for the `turn`-th chunk of a piece, to be written and then copied out."""
+    # One buffer is written while the other is on its way out.
+    plgpu.wait_smem_to_gmem(1, wait_read_only=True)
+    pl.when(turn == 0)(lambda: plgpu.wait_smem_to_gmem(0, wait_read_only=True))
+    return staged.at[multiplier(), turn & 1]
+
+
+def pick(index: Array, chunks: Sequence[Array]) -> Array:
+    return lax.switch(index, [lambda chunk=chunk: chunk for chunk in chunks])
+
+
+def by_strips(
+    update: Callable[..., Any],
+    sums: Chunks,
+    column: Array,
+    chunks: Sequence[Array],
+    total: Any = (),
+) -> tuple[list[Array], Any]:
+    """Replaces `chunks` a strip at a time, as arithmetic on whole ones needs too many registers.
+
+    `update(total, *strips)` gets a strip of each sum's chunk `column`, then of each of `chunks`.
+    It gives the next total and the new strips.
     """
+    lefts = range(0, UNIT, STRIP)
 
-    pieces: Any
-    locate: Callable[[Array, Any], tuple[Array, ...]]
-    load: Callable[..., Array]
-    compute: Callable[..., Array]
+    def cut(*chunks: Array) -> list[Array]:
+        return [chunk[:, left : left + STRIP] for chunk in chunks for left in lefts]
+
+    def turn(number: Array, carry: tuple[Any, list[list[Array]]]) -> tuple[Any, list[list[Array]]]:
+        total, queues = carry
+        picked = (pick(column * len(lefts) + number, cut(*chunks)) for chunks in sums)
+        total, *new = update(total, *picked, *(queue[0] for queue in queues))
+        return total, [[*queue[1:], strip] for queue, strip in zip(queues, new, strict=True)]
+
+    # Unrolled, the strips would be interleaved again.
+    turns = len(lefts) + _unseen_zero(column)
+    total, queues = lax.fori_loop(0, turns, turn, (total, [cut(chunk) for chunk in chunks]))
+    return [jnp.concatenate(queue, 1) for queue in queues], total
+
+
+def _unseen_zero(counter: Array) -> Array:
+    """0, which the compiler must take to depend on `counter`."""
+    return counter >> 30
+
+
+def zeros(columns: int, dtype: Any) -> Array:
+    return plgpu.layout_cast(jnp.zeros((UNIT, columns), dtype), plgpu.Layout.WGMMA)
+
+
+def staging(dtype: Any) -> Any:
+    """Two chunks for each multiplier. They are not tiled, so that any row can be copied."""
+    swizzle = (plgpu.SwizzleTransform(128),)
+    return plgpu.SMEM((MULTIPLIERS, 2, UNIT, UNIT), dtype, transforms=swizzle)
 
 
 def launch(
@@ -151,21 +194,30 @@ def launch(
     define: Callable[..., Work],
     inputs: Sequence[Any],
     *,
+    pieces: Piece,
+    count: Array | int,
     outputs: Sequence[Any],
-    stages: Sequence[Any],
+    operands: Sequence[tuple[int, int]],
+    widths: Sequence[int],
     scratch: Sequence[Any],
     cluster: int,
-    most_pieces: int,
     interpret: bool,
 ) -> Any:
-    """Runs `define(ring, *inputs, *outputs, *scratch)`. Inputs and outputs may be nested."""
+    """Runs `define(ring, *inputs, *outputs, *scratch)` on the first `count` of `pieces`.
+
+    `pieces` has a vector for each field, with a cluster's pieces side by side. Inputs and outputs
+    may be nested. A stage holds blocks with the shapes `operands`. A multiplier sums products of
+    these `widths`.
+    """
     # The interpreter gives each warpgroup a thread, so it gets few blocks with several pieces each.
     multiprocessors = 2 if interpret else getattr(jax.devices()[0], "core_count", 132)
-    clusters = min(multiprocessors // cluster, most_pieces)
+    blocks = min(multiprocessors // cluster * cluster, len(pieces.steps))
     arrays, input_tree = jax.tree.flatten(list(inputs))
     types, output_tree = jax.tree.flatten(list(outputs))
+    dtype, paired = types[0].dtype, cluster > 1
+    stages = min(_STAGE_BYTES // sum(2 * rows * columns for rows, columns in operands), 8)
 
-    def body(*refs: Ref) -> None:
+    def body(table: Ref, count: Ref, *refs: Ref) -> None:
         *data, buffers, filled, released, own = refs
         ring = Ring(buffers, filled, released, cluster, interpret)
         work = define(
@@ -174,48 +226,40 @@ def launch(
             *jax.tree.unflatten(output_tree, data[len(arrays) :]),
             *own,
         )
-        first, role = lax.axis_index("cluster"), lax.axis_index("role")
-        member = lax.axis_index("pair") if cluster > 1 else 0
 
-        def locate(turn: Any) -> tuple[Array, ...]:
-            return work.locate(jnp.minimum(first + turn * clusters, work.pieces - 1), member)
+        def play(role: Callable[..., None], registers: int, action: Any) -> None:
+            plgpu.set_max_registers(registers, action=action)
+            first = lax.axis_index("cluster") * cluster + (lax.axis_index("pair") if paired else 0)
+            # A value that both roles share is spilled. This zero keeps their copies apart.
+            first += _unseen_zero(multiplier())
 
-        def each_piece(do: Callable[..., Array], *args: Array) -> Array:
-            def take(turn: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
-                position, scalars = carry
-                # Read a piece ahead, which hides the latency of global memory.
-                following = locate(turn + 1)
-                return do(position, *args, *scalars), following
+            def locate(turn: Any) -> Piece:
+                number = jnp.minimum(first + turn * blocks, table.shape[0] - 1)
+                return type(pieces)(*(table[number, field] for field in range(len(pieces))))
 
-            turns = lax.div(work.pieces - first + clusters - 1, clusters)
-            return lax.fori_loop(0, turns, take, (jnp.int32(0), locate(0)))[0]
+            role(ring, work, locate, lax.div(count[0] - first + blocks - 1, blocks))
 
-        def loader() -> None:
-            plgpu.set_max_registers(40, action="decrease")
-            ring.drain(each_piece(work.load))
+        lax.cond(
+            multiplier() == MULTIPLIERS,
+            lambda: play(_load, 24, "decrease"),
+            lambda: play(functools.partial(_multiply, widths, dtype), 240, "increase"),
+        )
 
-        def multiplier() -> None:
-            plgpu.set_max_registers(232, action="increase")
-            each_piece(work.compute, role)
-            plgpu.wait_smem_to_gmem(0)
-
-        lax.cond(role == MULTIPLIERS, loader, multiplier)
-
-    arrivals = {"num_arrivals": MULTIPLIERS, "num_barriers": stages[0].shape[0]}
-    paired = cluster > 1
+    tiled = plgpu.TilingTransform((ROW_GROUP, UNIT)), plgpu.SwizzleTransform(128)
+    arrivals = {"num_arrivals": MULTIPLIERS, "num_barriers": stages}
     results = gpu_kernel(
         body,
         interpret=interpret,
         out_type=types,
         scratch_types=[
-            list(stages),
-            plgpu.Barrier(num_arrivals=len(stages), num_barriers=stages[0].shape[0]),
+            [plgpu.SMEM((stages, *shape), dtype, transforms=tiled) for shape in operands],
+            plgpu.Barrier(num_arrivals=len(operands), num_barriers=stages),
             plgpu.ClusterBarrier(collective_axes=("pair",), **arrivals)
             if paired
             else plgpu.Barrier(**arrivals),
             list(scratch),
         ],
-        grid=(clusters,),
+        grid=(blocks // cluster,),
         grid_names=("cluster",),
         cluster=(cluster,) if paired else (),
         cluster_names=("pair",) if paired else (),
@@ -223,5 +267,71 @@ def launch(
         thread_name="role",
         kernel_name=name,
         compiler_params=plgpu.CompilerParams(approx_math=True),
-    )(*arrays)
+    )(jnp.stack(pieces, 1), jnp.reshape(count, 1), *arrays)
     return jax.tree.unflatten(output_tree, results)
+
+
+def _load(ring: Ring, work: Work, locate: Callable[[Any], Piece], turns: Array) -> None:
+    def take(turn: Array, carry: tuple[Array, Piece]) -> tuple[Array, Piece]:
+        position, piece = carry
+        # Reading a piece ahead hides the latency of global memory.
+        following = locate(turn + 1)
+        pl.loop(0, piece.steps)(lambda step: work.load(piece, step, position + step))
+        return position + piece.steps, following
+
+    ring.drain(lax.fori_loop(0, turns, take, (jnp.int32(0), locate(0)))[0])
+
+
+def _multiply(
+    widths: Sequence[int],
+    dtype: Any,
+    ring: Ring,
+    work: Work,
+    locate: Callable[[Any], Piece],
+    turns: Array,
+) -> None:
+    def take(turn: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        position, pending, held = carry
+        # The loader has brought the table into L1, so reading it again is cheaper than registers.
+        piece = locate(turn)
+        steps, wanted = jnp.where(turn < turns, piece.steps, 0), work.wanted(piece)
+
+        def add(accumulators: Sequence[Ref], step: Array) -> None:
+            stage = ring.stage(position + step)
+            plgpu.barrier_wait(ring.filled.at[ring.slot(position + step)])
+            if work.prepare:
+                work.prepare(piece, step, *stage)
+            probe_operands(*stage, interpret=ring.interpret)
+
+            @pl.when(wanted)
+            def _() -> None:
+                for total, operands in zip(accumulators, work.factors(*stage), strict=True):
+                    plgpu.wgmma(total, *operands)
+
+            # This step stays in flight.
+            plgpu.wgmma_wait(len(accumulators))
+
+        def wait_for_all() -> None:
+            plgpu.wgmma_wait(0)
+
+        def accumulate(*accumulators: Ref) -> list[Array]:
+            @pl.loop(0, jnp.maximum(steps + 1, pending))
+            def _(step: Array) -> None:
+                lax.cond(step < steps, lambda: add(accumulators, step), wait_for_all)
+                pl.when((step > 0) & (step <= steps))(lambda: ring.release(position + step - 1))
+                last = turn - 1 + _unseen_zero(step)
+                pl.when(step < pending)(lambda: work.finish(locate(last), held, step))
+
+            return [total[...] for total in accumulators]
+
+        sums = pl.run_scoped(accumulate, *(plgpu.ACC((UNIT, n), jnp.float32) for n in widths))
+        held = [
+            [total[:, left : left + UNIT].astype(dtype) for left in range(0, width, UNIT)]
+            for total, width in zip(sums, widths, strict=True)
+        ]
+        return position + steps, jnp.where(wanted, work.parts(piece), 0), held
+
+    held = [[zeros(UNIT, dtype)] * (width // UNIT) for width in widths]
+    # The extra turn only stores.
+    lax.fori_loop(0, turns + 1, take, (jnp.int32(0), jnp.int32(0), held))
+    plgpu.wait_smem_to_gmem(0)
