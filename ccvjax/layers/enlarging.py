@@ -8,11 +8,13 @@ import flax.linen as nn
 import numpy as np
 from jaxtyping import Array, Float
 
+from ccvjax import context
 from ccvjax.layers.base import fan_in_uniform
 from ccvjax.layers.convolution import Convolving
 from ccvjax.layers.origins import add_bias
-from ccvjax.layers.spatial import Spatial
+from ccvjax.layers.spatial import CHANNELS_FIRST, Spatial
 from ccvjax.ops.convolution.entry import check_groups
+from ccvjax.ops.products import unfused
 from ccvjax.ops.resample import METHODS, upsample
 from ccvjax.ops.transposed_conv import conv_transpose
 from ccvjax.ops.windows import Sizes, per_axis, spatial_shape
@@ -75,4 +77,12 @@ class Upsample(Spatial):
                 "For one image, pass x[None]."
             )
         size = [math.floor(n * s + 0.5) for n, s in zip(x.shape[1:-1], scales, strict=True)]
-        return self.formatted(upsample(x, size, self.method, align_corners=self.align_corners))
+
+        def enlarge(x: Array) -> Array:
+            return upsample(x, size, self.method, align_corners=self.align_corners)
+
+        # Or XLA would interpolate inside the transpose that follows, one element at a time.
+        apart = self.method == "bilinear" and self.format in CHANNELS_FIRST
+        return self.formatted(
+            (unfused(enlarge) if apart and context.platform() == "cpu" else enlarge)(x)
+        )

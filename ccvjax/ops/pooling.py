@@ -162,28 +162,26 @@ def _of_blocks(window: Window, reduce: Callable[[Array, Axes], Array]) -> Loweri
 
 def _largest(blocks: Array, axes: Axes) -> Array:
     reference = functools.partial(extreme, jnp.max, axis=axes)
-    if unless_cpu() or any(blocks.shape[axis] > MOST_TAPS for axis in axes):
+    if unless_cpu():
         # The gradient compares the input with the result, so both must see one stored copy of it.
         return reference(lax.optimization_barrier(blocks))
+    short = all(blocks.shape[axis] <= MOST_TAPS for axis in axes)
 
     def maxima(x: Array) -> Array:
         for axis in reversed(axes):
             x = functools.reduce(jnp.maximum, jnp.unstack(widen(x), axis=axis))
-        return widen(x)
+        return x
 
     def forward(x: Array) -> tuple[Array, Array]:
-        y = unfused(maxima)(x)
-        return y.astype(x.dtype), y
+        # Both calls read the same stored input.
+        y = unfused(maxima if short else reference)(x)
+        return y.astype(x.dtype), unfused(lambda x, y: ~(x < jnp.expand_dims(y, axes)))(x, y)
 
-    def spread(x: Array, y: Array, g: Array) -> Array:
-        y, g = jnp.expand_dims(y, axes), jnp.expand_dims(widen(g), axes)
-        # Slice by slice and in integers, or XLA would store what it sums.
-        first = jnp.split(x, x.shape[axes[0]], axes[0]) if axes else [x]
-        ties = _total(jnp.where(part < y, 0, 1) for part in first).sum(axes, keepdims=True)
-        return narrow(jnp.where(x < y, 0, g / ties), x.dtype)
-
-    def backward(args: tuple[Array], y: Array, g: Array) -> tuple[Array]:
-        return (unfused(spread)(*args, y, g),)
+    def backward(args: tuple[Array], winners: Array, g: Array) -> tuple[Array]:
+        # Slice by slice, or XLA would store the counts that it sums.
+        parts = jnp.split(winners, winners.shape[axes[0]], axes[0]) if axes and short else [winners]
+        ties = _total(part.astype(jnp.int32) for part in parts).sum(axes, keepdims=True)
+        return (jnp.where(winners, jnp.expand_dims(widen(g), axes) / ties, 0),)
 
     return with_gradient(reference, forward, backward)(blocks)
 

@@ -107,3 +107,9 @@ def test_no_gradient_is_lost_when_xla_recomputes_the_input(window, channels):
 
     gradient = jax.jit(jax.grad(pooled))(0.3, normal(0, 2, 36, 36, channels), normal(1, channels))
     assert_close(gradient, np.float32(1))
+
+
+@pytest.mark.parametrize("side", [9, 40])
+def test_a_global_maximum_keeps_its_gradient_when_xla_recomputes_the_input(side):
+    pooled = jax.grad(lambda shift, x, gain: ops.max_pool(x * gain + shift, None).mean())
+    assert_close(jax.jit(pooled)(0.3, normal(0, 8, side, side, 8), normal(1, 8)), np.float32(1))

@@ -27,8 +27,7 @@ def _flax(module: nn.Module) -> Function:
 
 
 def _layer(x: Any, scale: Any, bias: Any) -> Any:
-    # With bfloat16 parameters, PyTorch would sum their gradients in bfloat16.
-    return F.layer_norm(x, scale.shape, scale.float(), bias.float(), EPSILON)
+    return F.layer_norm(x, scale.shape, scale, bias, EPSILON)
 
 
 def _rms(x: Any, scale: Any) -> Any:
@@ -42,7 +41,8 @@ def _rows() -> Iterator[Work]:
         ("RMSNorm", "rms_norm", 1, plain_rms, _rms),
     ]
     for layer, op, vectors, *both in norms:
-        small, large = [(1, 7, 50)], [(7, 333, 1000)]
+        # PyTorch sums the gradients of bfloat16 parameters in bfloat16, so the rows are few.
+        small, large = [(1, 7, 50)], [(3, 133, 5000)]
         yield from sized(layer, getattr(L, layer)(), *both, small, large, bfloat16=True)
         small, large = [(1, 301), *[(301,)] * vectors], [(70001, 24), *[(24,)] * vectors]
         yield from sized(op, getattr(ops, op), *both, small, large)

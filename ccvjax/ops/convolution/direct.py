@@ -45,11 +45,13 @@ def _forward(source: Source, kernel: Array, window: Window) -> Array:
         kernel = kernel.reshape(*window.size[:-1], -1, 1, features)
         strides = (*window.strides[:-1], window.strides[-1] * inputs)
         window = Window(kernel.shape[:-2], strides, ((0, 0),) * len(strides), window.dilation)
-    return on_all_cores(functools.partial(_planar, window=window))(widen(x), widen(kernel))
+    # XLA divides a 1-D convolution among the cores by itself.
+    call = unfused if x.ndim == 3 else on_all_cores
+    return call(functools.partial(plain, window=window))(widen(x), widen(kernel))
 
 
 def _gathers(x: Array, window: Window) -> bool:
-    """Whether one product of patches beats XLA's convolution, which is 2-D and float32 at heart."""
+    """Whether one product of patches beats XLA's convolution, which is slow in 3-D and bfloat16."""
     short = window.output_shape(x.shape[1:-1])[-1] < SHORT_ROW
     return not _is_narrow(x, window) and (short or x.ndim > 4 or x.dtype == jnp.bfloat16)
 
@@ -60,14 +62,6 @@ def _by_patches(source: Source, kernel: Array, window: Window) -> Array:
 
     output = window.output_shape(source.x.shape[1:-1])
     return over_slices(of_slice, _examples_per_slice(kernel.shape, output), source)[0]
-
-
-def _planar(x: Array, kernel: Array, window: Window) -> Array:
-    """XLA's convolution, of a 1-D input as an image of one row."""
-    if x.ndim > 3:
-        return plain(x, kernel, window)
-    row = Window._make(unit + own for unit, own in zip(unit_window(1), window, strict=True))
-    return plain(x[:, None], kernel[None], row)[:, 0]
 
 
 def _apply(patches: Array, kernel: Array) -> Array:
