@@ -55,10 +55,10 @@ def _narrowing(types: list[Any]) -> Callable[[Array, int | None], Any]:
 
 
 def _is_relu(eqn: JaxprEqn) -> bool:
-    names = [
-        inner.params.get("name") for body in jaxprs_in_params(eqn.params) for inner in body.eqns
-    ]
-    return eqn.primitive is primitives.custom_jvp_call_p and names == ["relu"]
+    """`jax.nn.relu`, also under another rule for its gradient."""
+    inner = [inner for body in jaxprs_in_params(eqn.params) for inner in body.eqns]
+    is_wrapper = eqn.primitive is primitives.custom_jvp_call_p and len(inner) == 1
+    return is_wrapper and (inner[0].params.get("name") == "relu" or _is_relu(inner[0]))
 
 
 _relu = jax.custom_vjp(lambda x: jax.nn.relu(x))

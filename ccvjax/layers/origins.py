@@ -46,12 +46,7 @@ def rescale(rescaling: Rescaling) -> Array:
 
 
 def rectify(x: Array) -> Array:
-    if unless_gpu():
-        y = jax.nn.relu(x)
-    elif rescaling := context.origin_of(x, Rescaling):
-        y = rescaling.rectified()
-    else:
-        y = relu_by_result(x)
+    y = jax.nn.relu(x) if unless_gpu() else relu_by_result(x)
     return context.note_origin(y, Rectified(x))
 
 

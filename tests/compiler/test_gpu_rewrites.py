@@ -31,6 +31,16 @@ def test_a_step_has_the_numbers_of_the_reference(monkeypatch):
     assert_close(program.step(state, x, y), plain.step(state, x, y), 1e-5)
 
 
+def test_memory_reduction_still_keeps_a_relu_as_bits():
+    x = np.ones((16, 64), np.float32)
+    with XLA_FOR_GPU.context():
+        program, state = started(L.ReLU(), x, memory_reduction=True)
+    tape = jax.eval_shape(program.forward, state, x)[2]
+    assert [(bits.shape, bits.dtype) for bits in jax.tree.leaves(tape.residuals)] == [
+        ((16, 8), np.uint8)
+    ]
+
+
 def test_the_standardised_norm_under_transformations():
     assert_transforms(
         XLA_FOR_GPU.bind(ops.layer_norm),

@@ -35,10 +35,6 @@ class Rescaling(NamedTuple):
     def run(self) -> Array:
         return _rescale(widen(self.x), *self[1:]).astype(self.x.dtype)
 
-    def rectified(self) -> Array:
-        """The ReLU of `run()`, whose gradient finds its mask again in each pass over `x`."""
-        return _rectify(widen(self.x), *self[1:]).astype(self.x.dtype)
-
 
 @jax.custom_jvp
 def _rescale(x: Array, mean: Array, gain: Array, bias: Array) -> Array:
@@ -54,26 +50,6 @@ def _rescale_tangent(
     return _rescale(*primals), to_x * gain + (x - private(1, mean)) * to_gain + (
         to_bias - to_mean * gain
     )
-
-
-@jax.custom_jvp
-def _rectify(x: Array, mean: Array, gain: Array, bias: Array) -> Array:
-    return jax.nn.relu(_rescale(x, mean, gain, bias))
-
-
-@_rectify.defjvp
-def _rectify_tangent(
-    primals: tuple[Array, ...], tangents: tuple[Array, ...]
-) -> tuple[Array, Array]:
-    (x, mean, gain, bias), (to_x, to_mean, to_gain, to_bias) = primals, tangents
-
-    def masked(use: int, tangent: Callable[[Array], Array]) -> Array:
-        deviation = x - private(use, mean)
-        return jnp.where(deviation * gain + bias > 0, tangent(deviation), 0)
-
-    sums = masked(1, lambda deviation: deviation * to_gain)
-    sums += masked(2, lambda _: to_bias - to_mean * gain)
-    return _rectify(*primals), masked(3, lambda _: to_x * gain) + sums
 
 
 def channel_moments(
