@@ -17,7 +17,7 @@ from ccvjax.tiling.key_ranges import span
 
 # Every head is multiplied with every key head, which is free only while memory is the limit.
 MOST_ROWS = 64
-# The keys in a block. One block is copied in less time than a product in place takes to start.
+# The keys that are copied at a time.
 BLOCK = 128
 # Blocks copy what they read. They win where less than this share of the cache is in use.
 SPARSE = 0.4
@@ -36,13 +36,11 @@ def attend(*args: Any, scale: float) -> Array:
         return softmax(scores * scale + (0 if bias is None else bias), visible, sinks)
 
     start, stop = span(visible.any((0, 1, 2)))
-    in_blocks = functools.partial(_in_blocks, q, k, v, weigh, visible, start, stop)
-    if keys <= BLOCK:
-        return in_blocks()
     # Outside a conditional, XLA would fuse the cache's update into each read, and copy the cache.
     undone = varying_like(jnp.full((*q.shape[:3], v.shape[3]), jnp.nan, q.dtype), q)
     in_place = functools.partial(_in_place, q, k, v, weigh)
     out = lax.cond(stop - start >= SPARSE * keys, in_place, lambda: undone)
+    in_blocks = functools.partial(_in_blocks, q, k, v, weigh, visible, start, stop)
     return lax.cond(jnp.isfinite(out).all(), lambda: out, in_blocks)
 
 
@@ -75,8 +73,6 @@ def _in_blocks(
 
     def over_blocks(step: Any, width: int) -> Array:
         zeros = varying_like(jnp.zeros((*rows.shape[:2], width), widen(q).dtype), q)
-        if size == keys:
-            return step(Run(0, size, 0), zeros)
         return sweep(step, start, stop, size, keys, zeros)
 
     def block_of(x: Array, run: Run, used: Any = True) -> Array:
