@@ -1,6 +1,5 @@
 """The fully connected layer."""
 
-import functools
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -12,7 +11,7 @@ from ccvjax import context
 from ccvjax.layers.base import Layer, fan_in_uniform
 from ccvjax.ops.dispatch import unless_gpu
 from ccvjax.ops.feed_forward import feed_forward
-from ccvjax.ops.matmul import matmul, times_kernel
+from ccvjax.ops.matmul import times_kernel
 from ccvjax.ops.pointwise import Activated
 
 __all__ = ["Dense"]
@@ -31,9 +30,8 @@ class Projection(NamedTuple):
 
 def project(x: Array, kernel: Array, bias: Array | None, is_transposed: bool = False) -> Array:
     """`x @ kernel + bias` in the type of `x`, noted so that its consumer can fuse with it."""
-    product = functools.partial(matmul, is_transposed=True) if is_transposed else times_kernel
     y = _after_activation(x, kernel, bias)
-    y = product(_as_rows(x), kernel, bias) if y is None else y
+    y = times_kernel(_as_rows(x), kernel, bias, is_transposed) if y is None else y
     y = y.reshape(*x.shape[:-1], kernel.shape[1])
     return context.note_origin(y, Projection(x, kernel, bias))
 

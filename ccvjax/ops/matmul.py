@@ -14,7 +14,7 @@ from ccvjax.ops.products import is_widened, summed_outer_products, wide_matmul
 
 # With fewer rows, rounding or transposing a kernel takes longer than the narrower product saves.
 _ROWS_WORTH_A_COPY = 64
-# The elements from which a kernel is worth reading in halves.
+# The elements from which reading a kernel is all the time of one vector's product.
 _LARGE_KERNEL = 2**18
 
 
@@ -44,17 +44,23 @@ def matmul(
 
 
 def times_kernel(
-    x: Float[Array, "*batch k"], kernel: Float[Array, "k n"], bias: Array | None
+    x: Float[Array, "*batch k"],
+    kernel: Float[Array, "k n"],
+    bias: Array | None,
+    is_transposed: bool = False,
 ) -> Float[Array, "*batch n"]:
-    """`matmul` with a kernel that lies in memory as it is indexed, and so can be cut for free."""
-    is_vector = x.shape[:-1] == (1,) and x.dtype.itemsize <= 4 and len(kernel) % 2 == 0
+    """`matmul` with a stored kernel, or the transpose of one. A single vector reads it in order."""
+    is_vector = x.shape[:-1] == (1,) and x.dtype.itemsize <= 4
     is_large = kernel.dtype == jnp.float32 and kernel.size >= _LARGE_KERNEL
     if not (is_vector and is_large) or context.platform() != "cpu" or context.is_training():
-        return matmul(x, kernel, bias)
-    lowerings = [
-        Lowering("xla", "two halves", _in_halves),
-        Lowering("reference", "dot", jnp.matmul),
-    ]
+        return matmul(x, kernel, bias, is_transposed=is_transposed)
+    if is_transposed:
+        # jax 0.12 would fuse the transpose into a loop that is four times slower.
+        tuned = Lowering("xla", "kernel first", lambda x, kernel: (kernel.T @ x.T).T)
+    else:
+        odd = "the kernel has an odd number of rows" if len(kernel) % 2 else None
+        tuned = Lowering("xla", "two halves", _in_halves, cannot=odd)
+    lowerings = [tuned, Lowering("reference", "dot", jnp.matmul)]
     y = dispatch("matmul", lowerings, (x, kernel), backend=None)
     return narrow(y if bias is None else y + bias.astype(y.dtype), x.dtype)
 

@@ -55,11 +55,13 @@ def test_the_reference_has_forward_mode():
     assert slope.tolist() == [[36, 36], [36, 36]]
 
 
-@pytest.mark.parametrize("inputs", [514, 513])
-def test_one_vector_times_a_large_kernel(inputs):
+@pytest.mark.parametrize(("inputs", "transposed"), [(514, False), (513, False), (513, True)])
+def test_one_vector_times_a_large_kernel(inputs, transposed):
     x, kernel, bias = normal(0, 1, inputs), normal(1, inputs, 515), normal(2, 515)
 
-    y, gradients = value_and_gradients(times_kernel, x, kernel, bias)
+    y, gradients = value_and_gradients(
+        lambda *args: times_kernel(*args, transposed), x, kernel, bias
+    )
 
     g = normal(7, 1, 515)
     assert_close((y, *gradients), (x @ kernel + bias, g @ kernel.T, x.T @ g, g[0]))
