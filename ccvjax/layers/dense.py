@@ -49,7 +49,8 @@ def _after_activation(x: Array, down: Array, bias: Array | None) -> Array | None
     if not (activated and before and context.is_training()) or unless_gpu():
         return None
     rows = _as_rows(before.x)
-    if rows.ndim != 2 or len(rows) < MANY_ROWS or down.shape[0] <= down.shape[1]:
+    narrows = down.shape[0] > down.shape[1]
+    if not (narrows and rows.ndim == 2 and len(rows) >= MANY_ROWS and rows.dtype == x.dtype):
         return None
     context.note_fusion("runs with the dense layer and the activation before it as feed_forward")
     up, down = before.kernel.astype(x.dtype), down.astype(x.dtype)

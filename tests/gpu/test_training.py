@@ -1,4 +1,4 @@
-"""Whole programs on a GPU, where the default backends are kernels."""
+"""Whole programs on a GPU."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -45,7 +45,10 @@ def test_a_decoder_follows_the_reference_for_hundreds_of_steps():
 
     expected = losses("reference", None)
     assert expected[0] > 6 and np.log(2) - 0.01 < expected[-1] < 1
-    np.testing.assert_allclose(losses(None, jnp.bfloat16), expected, rtol=0.03)
+    for backend in (None, "xla", "pallas"):
+        np.testing.assert_allclose(
+            losses(backend, jnp.bfloat16), expected, 0.03, err_msg=f"{backend=}"
+        )
 
 
 def test_a_budget_and_microbatches_change_no_number():

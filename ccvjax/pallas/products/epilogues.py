@@ -119,7 +119,7 @@ def exponentials(
 def value_and_slope(series: Series, x: Array) -> tuple[Array, Array]:
     """One `tanh`, which is a single instruction, serves both."""
 
-    def of_square(terms: Sequence[float]) -> Any:
+    def of_square(terms: Sequence[Any]) -> Array:
         return functools.reduce(lambda total, term: total * square + term, reversed(terms))
 
     square = x * x
