@@ -96,6 +96,7 @@ def cases() -> Iterator[Case]:
     yield roi_case(500, 50, 128, (0.05, 0.5), images=2)
     yield roi_case(300, 200, 256, (0.02, 0.1))
     yield roi_case(111, 67, 200, (0.3, 1.0), bins=14)
+    yield roi_case(512, 100, 256, (0.05, 0.3), ratio=2, backward=False)
     yield roi_case(512, 100, 256, (0.05, 0.3), ratio=2)
     yield roi_case(2560, 100, 128, (0.05, 0.25), images=4)
     for boxes in (1000, 10000):

@@ -90,6 +90,7 @@ def cases() -> Iterator[Case]:
     yield delta_case(1, 4000, 4, 64)
     yield delta_case(2, 1000, 2, 128)
     yield delta_case(1, 2000, 2, 32)
+    yield delta_case(1, 2000, 1, 32)
     yield delta_case(1, 2000, 4, 64, per_column=True)
     yield lstm_case(1, 100)
     yield lstm_case(8, 128)
