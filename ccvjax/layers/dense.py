@@ -11,7 +11,7 @@ from ccvjax import context
 from ccvjax.layers.base import Layer, fan_in_uniform
 from ccvjax.ops.dispatch import unless_gpu
 from ccvjax.ops.feed_forward import feed_forward
-from ccvjax.ops.matmul import times_kernel
+from ccvjax.ops.matmul import biased, times_kernel
 from ccvjax.ops.pointwise import Activated
 
 __all__ = ["Dense"]
@@ -55,8 +55,7 @@ def _after_activation(x: Array, down: Array, bias: Array | None) -> Array | None
     context.note_fusion("runs with the dense layer and the activation before it as feed_forward")
     up, down = before.kernel.astype(x.dtype), down.astype(x.dtype)
     up_bias = jnp.zeros(len(down)) if before.bias is None else before.bias
-    y = feed_forward(rows, up, up_bias, down, activated.activation)
-    return y if bias is None else y + bias.astype(x.dtype)
+    return biased(feed_forward(rows, up, up_bias, down, activated.activation), bias)
 
 
 class Dense(Layer):

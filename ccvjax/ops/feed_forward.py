@@ -12,6 +12,7 @@ from ccvjax import context
 from ccvjax.ops.arrays import widen
 from ccvjax.ops.derivatives import Args, with_gradient
 from ccvjax.ops.dispatch import Lowering, dispatch, unless_gpu
+from ccvjax.ops.matmul import biased
 from ccvjax.ops.pointwise import Activation
 from ccvjax.pallas.requirements import product_obstacle
 
@@ -66,7 +67,7 @@ def feed_forward(
 
 
 def _expand(activation: Activation, x: Array, up: Array, bias: Array) -> tuple[Array, Array]:
-    hidden = x @ up + bias.astype(x.dtype)
+    hidden = biased(x @ up, bias)
     return hidden, activation.function(widen(hidden)).astype(x.dtype)
 
 
@@ -76,9 +77,8 @@ def _pull_back(activation: Activation, g: Array, down: Array, hidden: Array) -> 
     def activate(hidden: Array) -> Array:
         return activation.function(widen(hidden)).astype(hidden.dtype)
 
-    # XLA would store in float32 whatever two evaluations have in common.
+    # XLA would store in float32 whatever two of the results have in common.
     hidden, to_active = lax.optimization_barrier((hidden, g @ down.T))
     (to_hidden,) = jax.vjp(activate, hidden)[1](to_active)
-    to_bias = lax.reduce_sum(to_hidden, (0,))
     hidden, to_hidden = lax.optimization_barrier((hidden, to_hidden))
-    return to_hidden, activate(hidden), to_bias
+    return to_hidden, activate(hidden), widen(to_hidden).sum(0)

@@ -2,12 +2,13 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
 from ccvjax import context
-from ccvjax.ops.arrays import narrow
+from ccvjax.ops.arrays import narrow, widen
 from ccvjax.ops.derivatives import Args, with_gradient
 from ccvjax.ops.dispatch import Lowering, dispatch
 from ccvjax.ops.products import is_widened, summed_outer_products, wide_matmul
@@ -31,8 +32,7 @@ def matmul(
     is_stack = a.ndim > 2 and a.shape[:-2] == b.shape[:-2]
     has_form = is_stack or (a.ndim > 1 and b.ndim == 2)
     if not (is_widened(a) and has_form and isinstance(a.size, int) and a.size and b.size):
-        y = a @ b.astype(a.dtype)
-        return y if bias is None else y + bias.astype(a.dtype)
+        return biased(a @ b.astype(a.dtype), bias)
     has_few_rows = math.prod(a.shape[:-1]) < _ROWS_WORTH_A_COPY
     if has_few_rows and b.dtype == jnp.float32:
         y = a @ b
@@ -41,6 +41,26 @@ def matmul(
     else:
         y = _in_bfloat16(a, b, is_stack)
     return narrow(y if bias is None else y + bias.astype(y.dtype), a.dtype)
+
+
+def biased(y: Array, bias: Array | None) -> Array:
+    """`y + bias` in the type of `y`, with the bias's gradient summed in at least float32."""
+    if bias is None:
+        return y
+    # XLA would round every partial sum on a GPU. On a CPU it widens them by itself.
+    is_exact = y.dtype.itemsize >= 4 or context.platform() == "cpu"
+    return _plus(y, bias) if is_exact else _summed_widely(y, bias)
+
+
+def _plus(y: Array, bias: Array) -> Array:
+    return y + bias.astype(y.dtype)
+
+
+_summed_widely = jax.custom_jvp(_plus)
+_summed_widely.defjvps(
+    lambda tangent, *_: tangent,
+    lambda tangent, y, *_: jnp.broadcast_to(widen(tangent), y.shape).astype(y.dtype),
+)
 
 
 def times_kernel(

@@ -57,6 +57,18 @@ def test_a_padded_max_pool_shares_the_gradient_of_ties():
     assert_matches(pool(XLA_FOR_GPU), pool(REFERENCE), normal(0, 2, 5, 6, 16).round())
 
 
+def test_a_bias_has_its_gradient_summed_in_float32():
+    x = np.ones((257, 1), jnp.bfloat16)
+
+    def total(bias):
+        with XLA_FOR_GPU.context():
+            y = L.Dense(1).apply({"params": {"kernel": x[:1], "bias": bias}}, x)
+        return y.astype(jnp.float32).sum()
+
+    # bfloat16 has no 257.
+    assert jax.grad(total)(np.zeros(1, np.float32)) == 257
+
+
 def test_a_gate_takes_a_constant_operand():
     value = normal(0, 8).astype(jnp.bfloat16)
 
