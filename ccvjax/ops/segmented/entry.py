@@ -183,7 +183,12 @@ def _lowerings(
     return [
         *(
             Lowering(
-                "pallas", name, product(pallas), platform, pallas.obstacle(platform, x, kernels)
+                "pallas",
+                name,
+                product(pallas),
+                platform,
+                pallas.obstacle(platform, x, kernels),
+                pallas.slower(len(x), kernels, runs),
             )
             for name, platform in [("Hopper kernel", "cuda"), ("TPU kernel", "tpu")]
         ),

@@ -32,6 +32,17 @@ def obstacle(platform: str, x: Array, kernels: Array) -> str | None:
     return gpu_obstacle() if platform == "cuda" else tpu_obstacle()
 
 
+def slower(rows: int, kernels: Array, runs: Runs) -> str | None:
+    """Why a Hopper kernel should not be chosen for these operands, or None."""
+    if (
+        context.platform() == "cuda"
+        and any(size % 64 for size in kernels.shape[1:])
+        and rows < len(runs.end)
+    ):
+        return "its sizes are not multiples of 64, and padding every expert's kernel takes longer"
+    return None
+
+
 @jax.jit
 def matmul(x: Array, kernels: Array, runs: Runs) -> Array:
     device, interpret = _device()

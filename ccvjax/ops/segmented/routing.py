@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from ccvjax import context
 from ccvjax.ops.arrays import widen
 from ccvjax.ops.dispatch import Lowering, dispatch, unless_cpu
 from ccvjax.ops.segmented import kernels as pallas
@@ -31,9 +32,12 @@ def run_experts(
     """The weighted sum of each token's chosen experts. A choice past the last expert gives 0."""
     experts = len(gate_kernels)
     # Each choice becomes a row, and the rows are sorted by expert.
-    order = jnp.argsort(chosen.ravel())[:, None]
-    tokens, counts = order // chosen.shape[1], count_choices(chosen, experts)
-
+    order = _sorted_order(chosen.ravel(), experts)[:, None]
+    tokens = order // chosen.shape[1]
+    if context.platform() == "cpu":
+        counts = jnp.zeros(experts, jnp.int32).at[chosen.ravel()].add(1, mode="drop")
+    else:
+        counts = count_choices(chosen, experts)
     runs = Runs.of(counts, jnp.arange(experts, dtype=jnp.int32), len(order))
 
     def whole(swiglu: Callable[..., Array], x: Array, weights: Array, *kernels: Array) -> Array:
@@ -59,7 +63,12 @@ def run_experts(
     hopper, staged = (functools.partial(sorted_rows, apply) for apply in (on_hopper, in_stages))
     lowerings = [
         Lowering(
-            "pallas", "Hopper kernels", hopper, "cuda", pallas.obstacle("cuda", x, gate_kernels)
+            "pallas",
+            "Hopper kernels",
+            hopper,
+            "cuda",
+            pallas.obstacle("cuda", x, gate_kernels),
+            pallas.slower(len(order), gate_kernels, runs),
         ),
         Lowering("xla", "whole experts on row tiles", fused, slower=unless_cpu()),
         Lowering("xla", "sorted rows through the segmented operations", staged),
@@ -67,6 +76,14 @@ def run_experts(
     ]
     args = x, weights, gate_kernels, up_kernels, down_kernels
     return dispatch("mixture_of_experts", lowerings, args, backend=None)
+
+
+def _sorted_order(keys: Int[Array, " rows"], largest: int) -> Int[Array, " rows"]:
+    """A stable `argsort`. Sorting one array, with each row's number in its key, is faster."""
+    rows = len(keys)
+    if not 0 < (largest + 1) * rows < 2**31:
+        return jnp.argsort(keys)
+    return jnp.sort(keys * rows + jnp.arange(rows), stable=False) % rows
 
 
 @jax.custom_vjp
