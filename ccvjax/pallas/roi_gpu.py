@@ -112,7 +112,7 @@ def pool(
             pl.loop(0, turns)(functools.partial(pool_part, features, maps[number].shape))
 
     out_type = jax.ShapeDtypeStruct((boxes, p, q, maps[0].shape[-1]), maps[0].dtype)
-    tables = (_taps(regions[axis], ratio, _longest(maps, axis)) for axis in (0, 1))
+    tables = (_taps(samples, ratio, longest) for samples, longest in _axes(maps, regions))
     pixels = [features.reshape(-1, features.shape[-1]) for features in maps]
     kernel = _kernel(pool_row, math.prod(grid), warpgroups, out_type, interpret)
     return kernel(pixels, *tables, regions.image, regions.level, regions.fill)[..., :channels]
@@ -196,7 +196,7 @@ def spread(
 
 
 def _reaches(maps: Maps, regions: Regions, ratio: int | None) -> list[Reach]:
-    axes = [(regions[axis], round_up(_longest(maps, axis), TILE)) for axis in (0, 1)]
+    axes = [(samples, round_up(longest, TILE)) for samples, longest in _axes(maps, regions)]
     bands = [sampling.bins_by_band(samples, size, TILE) for samples, size in axes]
     weights = [sampling.weight_matrix(samples, jnp.arange(size), ratio) for samples, size in axes]
     sets = [box_sets(regions, level, len(maps[0]), *bands) for level in range(len(maps))]
@@ -233,8 +233,10 @@ def _over_terms(axis: Reach, band: Array, box: Array, together: int) -> Callable
     return loop
 
 
-def _longest(maps: Maps, axis: int) -> int:
-    return max(features.shape[1 + axis] for features in maps)
+def _axes(maps: Maps, regions: Regions) -> list[tuple[Samples, int]]:
+    """The samples along each axis, and the length of the longest map there."""
+    height, width = (max(features.shape[axis] for features in maps) for axis in (1, 2))
+    return [(regions.rows, height), (regions.columns, width)]
 
 
 def _kernel(body: Any, blocks: int, warpgroups: int, out_type: Any, interpret: bool) -> Any:

@@ -37,7 +37,7 @@ def inputs(time, per_column=False, batch=2, key=5, value=3):
 
 @functools.cache
 def chunked(**options):
-    return jax.jit(functools.partial(ops.gated_delta, backend="xla", **options))
+    return jax.jit(functools.partial(Backend("xla", "cpu").bind(ops.gated_delta), **options))
 
 
 def check(args, **options):
@@ -64,7 +64,7 @@ def test_chunks_keep_weak_decays_beside_strong_ones(per_column):
     check(args, state_checkpoint_count=0 if per_column else 2)
 
 
-def test_the_chunks_of_accelerators_follow_the_loop(monkeypatch):
+def test_the_chunks_of_a_gpu_follow_the_loop(monkeypatch):
     monkeypatch.setattr(parallel, "CHUNK", 32)
     args = inputs(70)
     args[3][:, 3], args[3][:, 33:50, :2], args[3][0, 60] = -1e6, -30, -np.inf
@@ -110,7 +110,7 @@ def test_chunks_work_under_every_transformation():
 
 @pytest.mark.parametrize(("time", "lowering"), [(1, "one token at a time"), (1000, "chunks")])
 def test_the_form_follows_the_length(time, lowering):
-    with context.taking_notes() as notes:
+    with context.backend(None, "cpu"), context.taking_notes() as notes:
         jax.eval_shape(lambda *args: ops.gated_delta(*args), *inputs(time, key=16, value=16))
     assert [choice.lowering for choice in notes.choices] == [lowering]
 

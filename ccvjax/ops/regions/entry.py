@@ -199,6 +199,7 @@ def _lowerings(maps: Maps, boxes: int, options: Options) -> list[Lowering]:
         return narrow(gathers(tuple(map(widen, maps)), *rest), maps[0].dtype)
 
     too_wide = "it does not take float64" if maps[0].dtype.itemsize > 4 else None
+    mostly_padding = "there are few channels" if 2 * maps[0].shape[-1] < roi_blocks.LANES else None
     return [
         Lowering(
             "pallas",
@@ -206,6 +207,7 @@ def _lowerings(maps: Maps, boxes: int, options: Options) -> list[Lowering]:
             run("ccvjax.pallas.roi_gpu", interpret=interpret),
             platform="cuda",
             cannot=gpu_obstacle(AMPERE_AND_LATER) or too_wide,
+            slower="it is tuned for Hopper" if gpu_obstacle() else mostly_padding,
         ),
         Lowering(
             "pallas",

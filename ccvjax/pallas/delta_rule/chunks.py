@@ -152,17 +152,18 @@ def token_gradients(
             asking = product((dpairs, k), start=product((dy, s)) * rows(SINCE))
             asked = (asking * load(q)).sum(1)
             q[...], k[...] = asking.astype(q.dtype), key_gradient.astype(k.dtype)
-            kept = sum(
+            kept: Any = sum(
                 load(s.at[top : top + CHUNK]) * load(ds.at[top : top + CHUNK])
                 for top in range(0, sizes.value, CHUNK)
-            ).sum(1)
-            whole = carried + kept * factors[SINCE, CHUNK - 1]
+            )
+            whole = carried + kept.sum(1) * factors[SINCE, CHUNK - 1]
             return [a + b for a, b in zip(sums, (read, asked - written, whole), strict=True)]
 
         zero = plgpu.layout_cast(jnp.zeros(CHUNK, jnp.float32), TILE.reduce(1))
         read, running, whole = lax.fori_loop(0, sizes.key // CHUNK, key_columns, [zero] * 3)
         by_head = *tokens, part(head, sizes.key)
         tiles.send((queries, dq.at[by_head]), (keys, dk.at[by_head]))
+        # In the order that `gates.gradients` takes.
         dgates[(*own, 0)] = dbeta - read
         dgates[(*own, 1)] = running - read * vector(factors.at[BETA], ROWS)
         dgates[(*own, 2)] = whole

@@ -39,34 +39,30 @@ def forward(
     """The outputs and the last state, then what `backward` needs if `training`."""
     sizes, table = _sizes(q, v), gates.table(_rows(decay), _rows(beta))
     q, k = _rows(q), _rows(k)
-    tables = chunks.pair_tables(q, k, table, sizes, interpret)
+    inverse, pairs = chunks.pair_tables(q, k, table, sizes, interpret)
     last, (y, *delta), states = walks.walk(
         walks.forward_step,
-        walks.Chunk(q, k, _rows(v), *tables, table),
+        walks.Chunk(q, k, _rows(v), inverse, pairs, table),
         state.astype(jnp.float32),
         sizes,
         results=1 + training,
         keep_states=training,
         interpret=interpret,
     )
-    return (y[:, : v.shape[1]].reshape(v.shape), last.astype(state.dtype)), (
-        table,
-        tables,
-        delta,
-        states,
-    )
+    results = y[:, : v.shape[1]].reshape(v.shape), last.astype(state.dtype)
+    return results, (table, inverse, pairs, delta, states)
 
 
 @functools.partial(jax.jit, static_argnames="interpret")
 def backward(
     args: tuple[Array, ...], saved: Any, cotangents: tuple[Array, Array], *, interpret: bool
 ) -> tuple[Array, ...]:
-    (table, tables, delta, states), (dy, dlast) = saved, cotangents
+    (table, inverse, pairs, delta, states), (dy, dlast) = saved, cotangents
     sizes = _sizes(args[0], args[2])
     q, k, v, dy = map(_rows, (*args[:3], dy))
     dfirst, z, dstates = walks.walk(
         walks.backward_step,
-        walks.Chunk(q, k, dy, *tables, table),
+        walks.Chunk(q, k, dy, inverse, pairs, table),
         dlast.astype(jnp.float32),
         sizes,
         results=1,

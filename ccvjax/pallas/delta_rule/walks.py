@@ -123,7 +123,7 @@ def walk(
 
         @pl.when(lax.axis_index("role") == 0)
         def _() -> None:
-            state = plgpu.load(first.at[example, head, rows], layout=TILE, optimized=False)
+            state = plgpu.load(first.at[example, head, rows], layout=TILE, optimized=False)  # type: ignore[call-arg]
             last[example, head, rows] = lax.fori_loop(0, sizes.chunks, advance, state)
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
