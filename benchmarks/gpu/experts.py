@@ -129,9 +129,13 @@ def decoder_case(size: moe_decoder.Size) -> Case:
 
     def mix(block: Any, x: Any) -> Any:
         # Under autocast, the model's own experts would stay in float32.
-        kernels = (k.bfloat16().mT for k in (block.experts.gate_up_proj, block.experts.down_proj))
+        widening, down = (
+            k.bfloat16().mT for k in (block.experts.gate_up_proj, block.experts.down_proj)
+        )
         tokens = x.flatten(0, 1).bfloat16()
-        return torch_mixture(size.top_k, tokens, block.gate.weight.T, *kernels, True).view_as(x)
+        return torch_mixture(size.top_k, tokens, block.gate.weight.T, widening, down, True).view_as(
+            x
+        )
 
     def in_torch() -> Run:
         model = size.original()

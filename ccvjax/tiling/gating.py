@@ -24,7 +24,10 @@ def swiglu_gradients(
     clamp: float | None,
     g: Float[Array, "rows features"],
 ) -> tuple[Array, Array, Array]:
-    """The gradients of `swiglu`'s three arrays, written out because kernels cannot run `vjp`."""
+    """The gradients of `swiglu`'s three arrays, written out because kernels cannot run `vjp`.
+
+    That of the weights is not yet summed over the features.
+    """
     dtype = gate.dtype
     free_gate, free_up, g = (x.astype(weights.dtype) for x in (gate, up, g))
     gate, up = _clamped(free_gate, free_up, clamp)

@@ -209,7 +209,7 @@ def _by_row_tiles(
     tiles: RowTiles,
     finish: Callable[..., None],
     *,
-    parts_per_chunk: Array,
+    parts_per_chunk: int,
     inputs: Sequence[Any],
     outputs: Sequence[Any],
     scratch: Sequence[Any] = (),

@@ -246,7 +246,7 @@ def launch(
         )
 
     tiled = plgpu.TilingTransform((ROW_GROUP, UNIT)), plgpu.SwizzleTransform(128)
-    arrivals = {"num_arrivals": MULTIPLIERS, "num_barriers": stages}
+    arrivals: dict[str, Any] = {"num_arrivals": MULTIPLIERS, "num_barriers": stages}
     results = gpu_kernel(
         body,
         interpret=interpret,
