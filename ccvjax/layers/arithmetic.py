@@ -102,7 +102,7 @@ class Div(Layer):
     def forward(self, *inputs: Any) -> Array:
         arrays = operands(inputs, 1 if self.reciprocal else 2)
         require_equal_shapes(*arrays)
-        return vectorised((1 if self.reciprocal else arrays[0]) / arrays[-1])
+        return (1 if self.reciprocal else arrays[0]) / arrays[-1]
 
 
 class Sqrt(Layer):

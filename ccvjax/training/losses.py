@@ -78,7 +78,7 @@ def _cross_entropy(
         picked = take(scores, ids[..., None])[..., 0]
         if are_logits:
             peak, log_total = _normaliser(_shielded(scores, counted))
-            values = _product(jnp.float32(1 - smoothing), peak - picked) + log_total
+            values = _product(jnp.asarray(1 - smoothing, peak.dtype), peak - picked) + log_total
             if smoothing:
                 values += smoothing * (peak - scores.mean(-1))
             return _weighted(values, valid, counted)
