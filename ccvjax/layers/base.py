@@ -124,6 +124,10 @@ class Layer(nn.Module):
         if not self.has_variable("params", name):
             with self.entered(()):
                 raise ValueError(f"It has no parameter {name!r}, or has not run yet.")
+        return self._tied(name)
+
+    def _tied(self, name: str) -> Any:
+        # Unlike `parameter`, this is a method that `nn.intercept_methods` sees.
         return self.get_variable("params", name)
 
     @nn.compact

@@ -98,6 +98,8 @@ class Decoder(Network):
         self.require(isinstance(self.rotary, Rotary), "rotary", "a models.Rotary")
         self.require(isinstance(self.experts, Experts | None), "experts", "a models.Experts")
         self.require(isinstance(self.delta, Delta | None), "delta", "a models.Delta")
+        is_id = self.padding_id is None or self.padding_id in range(self.vocab_size)
+        self.require(is_id, "padding_id", "a token id")
         known = ["silu"] if self.experts or self.delta else list(ACTIVATIONS)
         self.require(self.activation in known, "activation", f"in {known}")
         self.require(self.window or not self.window_layers, "window", "given with window_layers")

@@ -74,6 +74,14 @@ class LoRA(cx.Layer):
 
         def adapted(method: Callable[..., Any], args: Any, kwargs: Any, about: Any) -> Any:
             y, layer = method(*args, **kwargs), about.module
+            if about.method_name == "_tied" and args == ("kernel",):
+                return _with_change(y, layer)
+            is_freed = isinstance(layer, cx.Layer) and layer.trainable and layer.name != _NAME
+            if is_freed and not self.trainable:
+                raise ValueError(
+                    f"{'/'.join(layer.path)} has trainable=True, so it would change, and a saved "
+                    "adapter would lack it. Pass trainable=True here, and choose in compile."
+                )
             is_dense = isinstance(layer, L.Dense | nn.Dense) and about.method_name == "__call__"
             if not is_dense:
                 return y
@@ -96,6 +104,19 @@ class LoRA(cx.Layer):
         except ValueError as error:
             raise ValueError(f"LoRA adapts Dense layers only. Among those: {error}") from None
         return outputs
+
+
+def _with_change(kernel: Array, layer: nn.Module) -> Array:
+    """A kernel that is tied into another place takes its adapter along, as it will once merged."""
+    if not layer.has_variable("params", _NAME):
+        return kernel
+    factors, constants = (layer.get_variable(kind, _NAME) for kind in ("params", "constants"))
+    return (kernel + _change(**factors, **constants)).astype(kernel.dtype)
+
+
+def _change(down: Array, up: Array, scale: Array) -> Array:
+    # Inside a `Repeat`, all three have a leading axis.
+    return scale[..., None, None] * jnp.matmul(widen(down), widen(up), precision="highest")
 
 
 def add_lora(
@@ -146,10 +167,7 @@ def has_adapters(variables: dict[str, Any]) -> bool:
 def merge_lora(
     model: LoRA, variables: Mapping[str, Any] | State
 ) -> tuple[nn.Module, dict[str, Any]]:
-    """The base model, and its variables with each adapter added into its kernel.
-
-    Code that reads such a kernel itself, as by `layer.parameter`, saw no adapter and now sees it.
-    """
+    """The base model, and its variables with each adapter added into its kernel."""
     if not isinstance(model, LoRA):
         raise TypeError(
             f"merge_lora needs the model that add_lora gave, got {type(model).__name__}."
@@ -161,10 +179,8 @@ def merge_lora(
     if any(("constants", *layer, _NAME, "scale") not in flat for layer in layers):
         raise ValueError('The adapters\' scales, in "constants", are missing. Pass all variables.')
     for layer in layers:
-        down, up = (widen(flat.pop(("params", *layer, _NAME, name))) for name in ("down", "up"))
-        # Inside a `Repeat`, all three have a leading axis.
-        scale = flat.pop(("constants", *layer, _NAME, "scale"))[..., None, None]
-        change = scale * jnp.matmul(down, up, precision="highest")
+        down, up = (flat.pop(("params", *layer, _NAME, name)) for name in ("down", "up"))
+        change = _change(down, up, flat.pop(("constants", *layer, _NAME, "scale")))
         kernel = ("params", *layer, "kernel")
         flat[kernel] = jax.tree.map(lambda x: (x + change).astype(x.dtype), flat[kernel])  # noqa: B023
     return model.model, unflatten_dict(flat)

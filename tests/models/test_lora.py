@@ -47,6 +47,24 @@ def test_the_adapter_adds_its_scaled_product():
     assert merged["params"]["Dense_0"]["kernel"].tolist() == [[4, -3], [3, -2]]
 
 
+def test_a_tied_kernel_takes_its_adapter_along():
+    source, dense = cx.Input(), L.Dense(2, use_bias=False, name="dense")
+    tied, x = cx.Model(source, dense(source) @ dense.parameter("kernel")), np.array([[1.0, 2.0]])
+    variables = {"params": {"dense": {"kernel": np.eye(2, dtype="f4")}}}
+    model, variables = models.add_lora(tied, variables, "*", x, rank=1, key=KEY)
+    variables["params"]["dense"]["lora"] = {"down": np.ones((2, 1)), "up": np.array([[1.0, 0]])}
+
+    # The kernel is now [[2, 0], [1, 1]].
+    assert model.apply(variables, x).tolist() == [[10, 2]]
+    assert tied.apply(models.merge_lora(model, variables)[1], x).tolist() == [[10, 2]]
+
+
+def test_a_layer_that_would_train_unsaved_is_refused():
+    model = cx.Sequential([L.Dense(2, name="body"), L.Dense(2, name="head", trainable=True)])
+    with pytest.raises(ValueError, match="head has trainable=True"):
+        models.add_lora(model, {"params": {}}, "body", X, key=KEY)
+
+
 def test_only_the_adapter_trains_and_it_is_saved_alone_with_its_strength(base, tmp_path):
     path, selector = tmp_path / "adapter.safetensors", ["ours", "flax/*"]
     model, variables = models.add_lora(*base, selector, X, rank=2, alpha=8, key=KEY)
