@@ -1,6 +1,7 @@
 """The checked entry of convolution."""
 
 import functools
+from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import lax
@@ -67,7 +68,9 @@ def conv_from(
     dtype = jnp.result_type(x, kernel)
     lowerings = [Lowering("reference", "XLA convolution", reference(window))]
     if x.size and kernel.size:
-        ungrouped = functools.partial(conv_from, None, groups=1, backend=backend)
+        ungrouped: Callable[..., Array] = functools.partial(
+            conv_from, None, groups=1, backend=backend
+        )
         lowerings[:0] = [
             depthwise.lowering(x, kernel, window),
             frames.lowering(x, kernel, window, ungrouped),
