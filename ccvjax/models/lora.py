@@ -110,8 +110,9 @@ def _with_change(kernel: Array, layer: nn.Module) -> Array:
     """A kernel that is tied into another place takes its adapter along, as it will once merged."""
     if not layer.has_variable("params", _NAME):
         return kernel
-    factors, constants = (layer.get_variable(kind, _NAME) for kind in ("params", "constants"))
-    return (kernel + _change(**factors, **constants)).astype(kernel.dtype)
+    held = layer.variables
+    change = _change(**held["params"][_NAME], **held["constants"][_NAME])
+    return (kernel + change).astype(kernel.dtype)
 
 
 def _change(down: Array, up: Array, scale: Array) -> Array:

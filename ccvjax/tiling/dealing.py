@@ -43,7 +43,7 @@ def _by_cost(costs: Int[Array, "batch block"], heads: int) -> Int[Array, "rank h
     return (order // blocks * heads + xp.arange(heads, dtype=np.int32)) * blocks + order % blocks
 
 
-def _in_turn(pieces: Array, workers: int, at_once: int) -> Int[Array, "worker turn"]:
+def _in_turn(pieces: Array | np.ndarray, workers: int, at_once: int) -> Int[Array, "worker turn"]:
     filler = 0, -pieces.size % (workers * at_once) + workers * at_once
     filled = pieces.__array_namespace__().pad(pieces.ravel(), filler, constant_values=-1)
     return filled.reshape(-1, workers, at_once).swapaxes(0, 1).reshape(workers, -1)

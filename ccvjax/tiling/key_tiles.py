@@ -84,13 +84,13 @@ def schedule(pattern: Pattern, queries: int, keys: int, query_tile: int, key_til
     of_queries = Limits(None if pattern.window is None else start, stop, *ids)
     of_keys = None
     if pattern.q_offset is None or pattern.q_offset.shape[1] == 1:
-        first = np.arange(keys, dtype=np.int32)[None] - pattern.offset(queries, keys)
+        first: Any = np.arange(keys, dtype=np.int32)[None] - pattern.offset(queries, keys)
         last = None if pattern.window is None else first + pattern.window
-        of_keys = Limits(
-            first if pattern.causal else np.zeros((1, keys), np.int32), last, *ids[::-1]
-        )
-    limits = jax.tree.map(lambda x: padded(x, 1, max(query_tile, key_tile)), (of_queries, of_keys))
-    return Schedule(*limits, _tile_span(touched, full), _tile_span(touched.mT, full.mT))
+        of_keys = Limits(first if pattern.causal else 0 * first, last, *ids[::-1])
+    of_queries, of_keys = jax.tree.map(
+        lambda x: padded(x, 1, max(query_tile, key_tile)), (of_queries, of_keys)
+    )
+    return Schedule(of_queries, of_keys, _tile_span(touched, full), _tile_span(touched.mT, full.mT))
 
 
 def _by_tile(x: Array, tile: int) -> Array:
