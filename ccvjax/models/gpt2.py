@@ -51,7 +51,8 @@ class GPT2(Network):
             raise ValueError(f"It has positions for at most {self.max_length} tokens.")
         words = L.Embedding(self.vocab_size, self.width, name="embedding")
         places = L.Embedding(self.max_length, self.width, name="positions")
-        x = L.Dropout(self.embedding_dropout)(words(tokens.ids) + places(tokens.positions))
+        # Unlike `+`, `Add` sums the gradient of what it broadcasts in float32.
+        x = L.Dropout(self.embedding_dropout)(L.Add()(words(tokens.ids), places(tokens.positions)))
         x = self.through_blocks(self._block, [None] * self.depth, self.repeat, x, tokens)
         x = L.LayerNorm(self.epsilon, name="norm")(x if cache is None else x[:, -1:])
         head = words.attend if self.tied_head else L.Dense(self.vocab_size, False, name="head")

@@ -50,11 +50,12 @@ class ViT(Network):
             raise ValueError(f"The height and width must be multiples of the patch, {self.patch}.")
         x = L.Conv(self.width, self.patch, self.patch, name="patches")(images)
         # The grid has its two axes, so that an image of another shape cannot pass for this one.
-        x += L.Parameter(x.shape[1:], 0.02, name="positions")()
+        x = L.Add()(x, L.Parameter(x.shape[1:], 0.02, name="positions")())
         first = L.Parameter((self.width,), 0.02, name="class_token")()
         first += L.Parameter((self.width,), 0.02, name="class_position")()
         x = x.reshape(x.shape[0], x.shape[1] * x.shape[2], self.width)
-        x = jnp.concatenate([jnp.broadcast_to(first.astype(x.dtype), x[:, :1].shape), x], axis=1)
+        # `Add` sums the gradient of what it broadcasts in float32.
+        x = jnp.concatenate([L.Add()(jnp.zeros_like(x[:, :1]), first.astype(x.dtype)), x], axis=1)
         x = L.Dropout(self.dropout)(x)
         x = self.through_blocks(self._block, [None] * self.depth, self.repeat, x)
         return L.LayerNorm(self.epsilon, name="norm")(x[:, 0])
