@@ -34,7 +34,8 @@ def _series(x: Array, coefficients: Sequence[float]) -> Array:
 
 def sine(x: Array, quarters: int = 0) -> Array:
     """`sin(x + quarters · π / 2)`: the cosine for `quarters=1`."""
-    if not _is_slow(x) or not isinstance(x.size, int) or x.size < _FEWEST_ANGLES:
+    is_large = isinstance(x.size, int) and x.size >= _FEWEST_ANGLES
+    if not (_is_slow(x) and is_large and jax.__version_info__ < (0, 12)):
         return _library_sine(x, quarters)
     return narrow(_sine(widen(x), quarters), x.dtype)
 

@@ -43,10 +43,11 @@ def _apart(function: Callable[..., Array]) -> Callable[..., Array]:
 def vectorised(y: Array) -> Array:
     """`y`, the result of elementwise steps that involve no constant.
 
-    XLA's CPU back end gives a loop without any broadcast to an emitter of under half the speed.
+    Before jax 0.12, a CPU runs a loop without any broadcast at under half the speed.
     """
     is_large = isinstance(y.size, int) and y.size >= _LARGE_LOOP
-    if context.platform() != "cpu" or y.dtype != jnp.float32 or not is_large:
+    is_slow = context.platform() == "cpu" and jax.__version_info__ < (0, 12)
+    if not (is_slow and is_large and y.dtype == jnp.float32):
         return y
     return y * lax.optimization_barrier(jnp.ones((), y.dtype))
 
