@@ -19,8 +19,8 @@ from ccvjax.ops.arrays import is_float, narrow, widen
 _FEWEST_ANGLES = 2048
 _LARGEST_ANGLE = 2.0**15
 # π / 2 in parts. The first three have 9 bits, so their products with a count of turns are exact.
-_QUARTER_TURN = (402 / 2**8, 507 / 2**20, 337 / 2**30)
-_QUARTER_TURN += (math.pi / 2 - sum(_QUARTER_TURN),)
+_EXACT_PARTS = (402 / 2**8, 507 / 2**20, 337 / 2**30)
+_QUARTER_TURN = (*_EXACT_PARTS, math.pi / 2 - sum(_EXACT_PARTS))
 
 
 def _is_slow(x: Array) -> bool:
@@ -29,7 +29,7 @@ def _is_slow(x: Array) -> bool:
 
 def _series(x: Array, coefficients: Sequence[float]) -> Array:
     *lower, highest = coefficients
-    return functools.reduce(lambda y, c: y * x + c, reversed(lower), highest)  # type: ignore[return-value]
+    return functools.reduce(lambda y, c: y * x + c, reversed(lower), jnp.full_like(x, highest))
 
 
 def sine(x: Array, quarters: int = 0) -> Array:

@@ -26,11 +26,12 @@ def stable_order(x: Array, axis: int, descending: bool) -> Int[Array, "*shape"]:
     rows = jnp.moveaxis(lax.stop_gradient(x), axis, -1)
     n, is_known = rows.shape[-1], isinstance(x.size, int)
     suits = is_known and x.size >= _FEWEST_ELEMENTS and 1 < n <= _LONGEST_ROW
-    method = by_network if suits and x.size >= NETWORK_ROWS * n else _by_digits
+    has_many_rows = suits and x.size >= NETWORK_ROWS * n
 
     def tuned(rows: Array) -> Array:
         keys = as_ordered_integers(rows.reshape(-1, n))
-        return method(~keys if descending else keys).reshape(rows.shape)
+        keys = ~keys if descending else keys
+        return (by_network(keys) if has_many_rows else _by_digits(keys)).reshape(rows.shape)
 
     def reference(rows: Array) -> Array:
         return jnp.argsort(rows, descending=descending).astype(jnp.int32)
@@ -39,7 +40,7 @@ def stable_order(x: Array, axis: int, descending: bool) -> Int[Array, "*shape"]:
     lowerings = [
         Lowering(
             "xla",
-            method.__name__.replace("_", " ").strip(),
+            "by network" if has_many_rows else "by digits",
             tuned,
             cannot=None if fits and suits else "it is for many int32 or 16- and 32-bit floats",
             slower=unless_cpu(),
@@ -95,7 +96,7 @@ def by_network(keys: Keys) -> Keys:
         return (keys, jnp.where(is_ahead == is_lower, their_order, order)), None
 
     start = keys.T, varying_like(jnp.broadcast_to(places[:, None], keys.T.shape), keys)
-    return lax.scan(exchange, start, np.array(masks, np.int32))[0][1].T
+    return lax.scan(exchange, start, jnp.array(masks, jnp.int32))[0][1].T
 
 
 def _by_digits(keys: Keys) -> Keys:
