@@ -32,6 +32,8 @@ class Context:
     backend: str | None = None
     platform: str | None = None
     interpret: bool = False
+    # The code will run on unknown devices, so it gets no kernel unasked.
+    portable: bool = False
     # The devices among which a batch is divided.
     mesh: jax.sharding.Mesh | None = None
     # The paths of the frozen parameters, once a compiler has settled them.

@@ -102,6 +102,9 @@ def flex(work: Any, passes: str, *arrays: Any) -> Callable[[], Any]:
     sizes = work.batch if work.documents else None, None, work.length, work.length
     blocks = flex_attention.create_block_mask(visible, *sizes, device=g.device)
 
+    # After eight shapes, PyTorch would stop compiling and run the eager form.
+    torch.compiler.reset()
+
     @torch.compile(dynamic=False)
     def attend(q: Any, k: Any, v: Any, sinks: Any = None) -> Any:
         options = {"block_mask": blocks, "enable_gqa": work.kv_heads is not None}

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import torch
 import torchvision
 
 from benchmarks.harness import OURS, Case, lazy
+from benchmarks.passes import DEVICE
 from ccvjax import ops
 
 IMAGE = (800, 1216)
@@ -68,7 +68,7 @@ def roi_case(
         # Channels first in memory, which is what its kernels read. They do not take bfloat16, so
         # it always runs in float32. The boxes are sorted into levels ahead of the clock.
         cotangent, *maps = (
-            torch.from_dlpack(x.astype(jnp.float32)).permute(0, 3, 1, 2).contiguous()
+            torch.tensor(np.float32(x), device=DEVICE).permute(0, 3, 1, 2).contiguous()
             for x in arrays()
         )
         maps = [x.requires_grad_(backward) for x in maps]

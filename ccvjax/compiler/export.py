@@ -72,7 +72,7 @@ def export(
                 return network.run(variables.pop("params"), variables, inputs, key, ())[0]
 
         predict.__name__ = NAME
-        with context.backend(backend, target), jax.set_mesh(None):
+        with context.backend(backend, target), context.updated(portable=True), jax.set_mesh(None):
             try:
                 exported = jax.export.export(jax.jit(predict), platforms=platforms)(*specs)
             except Exception as error:

@@ -44,7 +44,7 @@ def matched(
     leaves: Mapping[str, Any],
     selectors: tuple[Selector | None, Selector | None],
     layout: Layout,
-    advice: str = "To load a part, or under other names, pass skip=, only= or rename=.",
+    advice: str | None = None,
 ) -> dict[str, Tensor]:
     """A tensor for each selected variable. `names` has the new name of each tensor."""
     selection = Selection(*selectors, [*names, *names.values(), *leaves])
@@ -75,8 +75,10 @@ def matched(
             problems += faults
             del pieces[name], needed[name]
     variables = {name: stacked(parts) for name, parts in pieces.items()}
-    if type(layout) is Layout and not variables and any(x.endswith(".weight") for x in tensors):
-        advice = 'These names look like PyTorch\'s: pass layout="torch".'
+    if advice is None:
+        advice = "To load a part, or under other names, pass skip=, only= or rename=."
+        if type(layout) is Layout and any(name.endswith(".weight") for name in tensors):
+            advice = 'These names look like PyTorch\'s: pass layout="torch".'
     if "step" in tensors and "key" in tensors:
         advice += ' To take only the weights of a state, skip=["opt_state/*", "step", "key"].'
     require_fit(path, misfits(variables, needed) + problems, advice)

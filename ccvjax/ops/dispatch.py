@@ -11,7 +11,13 @@ from ccvjax.ops.arrays import describe
 from ccvjax.ops.sharding import per_device
 
 # (operation, backend, platform) of the kernels that have passed their tests on real hardware.
-PROVEN_KERNELS: frozenset[tuple[str, str, str]] = frozenset()
+PROVEN_KERNELS = frozenset(
+    {
+        ("attention", "pallas", "cuda"),
+        ("attention", "cudnn", "cuda"),
+        ("roi_align", "pallas", "cuda"),
+    }
+)
 # The entry for all the rewrites in plain JAX that `unless_gpu` guards.
 GPU_REWRITES = ("rewrites", "xla", "cuda")
 _UNPROVEN = "it has not passed its tests on real hardware, so it runs only when asked for"
@@ -110,6 +116,8 @@ def _obstacle(lowering: Lowering) -> str | None:
 def _objection(op: str, lowering: Lowering) -> str | None:
     if lowering.platform and (op, lowering.backend, lowering.platform) not in PROVEN_KERNELS:
         return _UNPROVEN
+    if lowering.platform and context.current().portable:
+        return "an exported file takes a kernel only when asked to"
     return lowering.slower
 
 

@@ -62,6 +62,11 @@ CASES = DENSE | SPARSE
 )
 def test_16_bits_follow_float32_on_every_run(backend, case, dtype, tolerance):
     sizes, options = CASES[case]
+    if backend == "cudnn":
+        # JAX gives it no gradient at odd lengths.
+        sizes = sizes | {
+            name: n + n % 2 for name, n in sizes.items() if name in ("queries", "keys")
+        }
     q, k, v = operands(**sizes)
     args = [jnp.asarray(x, dtype) for x in (normal(7, *q.shape), q, k, v)]
 

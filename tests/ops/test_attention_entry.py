@@ -13,7 +13,7 @@ from ccvjax import context, ops
 from ccvjax.ops.attend import cudnn
 from tests.support.attention import by_hand, operands
 from tests.support.checks import assert_close, assert_transforms, normal
-from tests.support.kernels import ON_GPU
+from tests.support.kernels import ON_GPU, kernel_test
 
 Q, K, V = operands(batch=2, queries=3, keys=5, heads=4, kv_heads=2, depth=2)
 
@@ -89,6 +89,25 @@ def test_the_choice_goes_by_size_and_says_why():
         wide = choice(1000, 256, jnp.bfloat16)
     assert wide.lowering == "tiles"
     assert "head sizes up to 128, got 256" in dict(wide.passed_over)["Hopper kernels"]
+
+
+@kernel_test()
+@pytest.mark.parametrize(
+    ("length", "dtype", "expected"),
+    [
+        (16, jnp.bfloat16, "reference"),
+        (1024, jnp.bfloat16, "cuDNN"),
+        (1023, jnp.bfloat16, "Hopper kernels"),
+        (1024, jnp.float32, "tiles"),
+    ],
+)
+def test_the_choice_on_a_hopper_gpu(monkeypatch, length, dtype, expected):
+    monkeypatch.setattr(cudnn, "_has_device", lambda: True)
+    monkeypatch.setattr(cudnn, "attend", lambda q, *_, scale: q)
+    with cx.backend(None, "cuda"):
+        assert choice(length, dtype=dtype).lowering == expected
+        with context.updated(portable=True):
+            assert choice(length, dtype=dtype).backend in ("xla", "reference")
 
 
 def test_the_program_keeps_its_size_and_memory_is_linear():

@@ -9,6 +9,7 @@ from jaxtyping import Array
 
 from ccvjax.ops.attend.reference import reference
 from ccvjax.ops.derivatives import with_gradient
+from ccvjax.pallas.requirements import gpu_obstacle
 from ccvjax.tiling.key_ranges import Pattern
 
 
@@ -25,6 +26,13 @@ def obstacle(q: Array, k: Array, v: Array, sinks: Array | None, pattern: Pattern
     if not _has_device():
         return "it needs an NVIDIA GPU of compute capability 8.0 or later in this process"
     return None
+
+
+def objection(q: Array, k: Array) -> str | None:
+    """Why it is not chosen unasked."""
+    if q.shape[1] % 2 or k.shape[1] % 2:
+        return "JAX gives it no gradient at odd lengths"
+    return "it has passed its tests on Hopper alone" if gpu_obstacle() else None
 
 
 def _has_device() -> bool:

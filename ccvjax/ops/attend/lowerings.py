@@ -19,6 +19,8 @@ from ccvjax.tiling.key_ranges import Pattern
 FEW_SCORES = 2**17
 # Up to this many elements, copying a cache costs less than the checks that avoid the copy.
 SMALL_CACHE = 2**14
+# Up to this many keys, starting a block of rows weighs enough for the Hopper kernels to beat cuDNN.
+SHORT_ROWS = 1024
 
 _reference = jax.jit(reference, static_argnames="scale")
 
@@ -45,13 +47,20 @@ def lowerings(
     few_queries = rows <= decoding.MOST_ROWS and 8 * q.shape[1] <= k.shape[1]
     dense = None if bias is None and mask is None else "it takes no mask or bias"
     kernel = functools.partial(kernels.attend, scale=scale, interpret=context.current().interpret)
+    few = "the scores are few" if few_scores else None
+    no_cudnn = dense or cudnn.obstacle(q, k, v, sinks, pattern)
+    not_cudnn = no_cudnn or few or cudnn.objection(q, k)
+    # On an H100 the kernels won both passes on short rows, unless these are also full and narrow.
+    wins = k.shape[1] <= SHORT_ROWS and (pattern.causal or q.shape[3] > sizes.HOPPER_HEAD_STEP)
+    beaten = None if not_cudnn or wins or pattern.window else "cuDNN is faster in one of the passes"
     return [
         Lowering(
             "pallas",
             "Hopper kernels",
-            functools.partial(kernel, module="hopper", head_step=sizes.HOPPER_HEAD_STEP),
+            functools.partial(kernel, module="hopper", head_step=sizes.hopper_head(q, v)),
             platform="cuda",
             cannot=dense or _hopper_obstacle(q, v),
+            slower=few or beaten,
         ),
         Lowering(
             "pallas",
@@ -65,7 +74,8 @@ def lowerings(
             "cuDNN",
             functools.partial(cudnn.attend, scale=scale),
             platform="cuda",
-            cannot=dense or cudnn.obstacle(q, k, v, sinks, pattern),
+            cannot=no_cudnn,
+            slower=not_cudnn,
         ),
         Lowering(
             "xla",
@@ -78,7 +88,7 @@ def lowerings(
             "xla",
             "tiles",
             with_gradient(plain, forward, backward),
-            slower="the scores are few" if few_scores else None,
+            slower=few,
         ),
         Lowering("reference", "reference", plain),
     ]

@@ -12,6 +12,17 @@ HOPPER_HEAD_STEP, TPU_HEAD_STEP = 64, 16
 HOPPER_LARGEST_HEAD = 128
 
 
+def hopper_head(q: Array, v: Array) -> int:
+    """The one size to which both kinds of head are padded.
+
+    With 64 and 128 mixed, the dq kernel would multiply two 64 × 64 tiles from registers in one
+    loop. The assembler of CUDA 13.0 then overwrites the one that the next turn needs.
+    """
+    return (
+        HOPPER_HEAD_STEP if max(q.shape[3], v.shape[3]) <= HOPPER_HEAD_STEP else HOPPER_LARGEST_HEAD
+    )
+
+
 def tpu_tile(q: Array, k: Array, v: Array, pattern: Pattern) -> int:
     """The side of a tile: the largest that fits VMEM and is not mostly padding or masked."""
     reach = min(q.shape[1], k.shape[1], pattern.window or k.shape[1])
