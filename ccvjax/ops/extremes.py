@@ -29,7 +29,14 @@ def place_of(reduce: Callable[..., Array], x: Array, axis: int) -> Int[Array, ".
         and 8 <= x.shape[axis] <= _MOST_PLACES
     ):
         find = jnp.argmax if reduce is jnp.max else jnp.argmin
-        return find(x, axis, keepdims=True).astype(jnp.int32)
+        place = find(x, axis, keepdims=True)
+        if is_float(x) and context.platform() != "cpu":
+            # Of several NaNs, a parallel reduction would give any.
+            is_nan = jnp.isnan(x)
+            place = jnp.where(
+                is_nan.any(axis, keepdims=True), is_nan.argmax(axis, keepdims=True), place
+            )
+        return place.astype(jnp.int32)
     # XLA vectorises a plain reduction of floats, and not one that carries an index along.
     x = widen(lax.stop_gradient(x))
     best = apart(reduce(x, axis, keepdims=True))

@@ -114,6 +114,7 @@ def test_slices_that_do_not_divide_the_batch_count_each_example_once(module, cha
     assert_equals_loop(x, kernel, tolerance=3e-4, **SAME)
 
 
+@pytest.mark.usefixtures("cpu_lowerings")
 @pytest.mark.parametrize(("channels", "strides"), [(64, (1, 1)), (16, (2, 1))])
 def test_bands_that_do_not_divide_a_large_image_count_each_row_once(channels, strides, monkeypatch):
     monkeypatch.setattr(bands, "BAND", 1)
