@@ -17,6 +17,13 @@ from jax.experimental.pallas import tpu as pltpu
 
 Kernel = Callable[..., Any]
 
+H100_CORES = 132
+
+
+def core_count(interpret: bool) -> int:
+    """The GPU's multiprocessors. The interpreter gets two, and a host with no GPU an H100's."""
+    return 2 if interpret else getattr(jax.devices()[0], "core_count", H100_CORES)
+
 
 def gpu_kernel(body: Callable[..., None], *, interpret: bool, **options: Any) -> Kernel:
     """`plgpu.kernel(body, **options)`, interpreted if asked."""

@@ -18,7 +18,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from ccvjax.pallas.launch import gpu_kernel, probe_operands
+from ccvjax.pallas.launch import core_count, gpu_kernel, probe_operands
 from ccvjax.tiling.dealing import deal
 from ccvjax.tiling.key_tiles import TileSpan
 
@@ -33,7 +33,6 @@ SHARED_BYTES = 226 * 1024
 MOST_STAGES = 4
 # The three warpgroups divide 512 registers a thread.
 COMPUTE_REGISTERS, LOADER_REGISTERS = 240, 24
-H100_CORES = 132
 # Starting and ending a piece, as that many more rows streaming past.
 PIECE_COST = 96
 
@@ -143,8 +142,7 @@ def run(
     stream_heads = streams[0][0].shape[2]
     heads_per_piece = max(stream_heads // heads, 1)
     blocks = pl.cdiv(length, BLOCK)
-    cores = 2 if interpret else getattr(jax.devices()[0], "core_count", H100_CORES)
-    workers = min(batch * heads * blocks, workers or cores)
+    workers = min(batch * heads * blocks, workers or core_count(interpret))
     costs = (spans.stop - spans.start) * (tile * heads_per_piece) + PIECE_COST
     shares = deal(costs, batch, heads, workers)
 

@@ -9,14 +9,13 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from ccvjax.pallas.launch import gpu_kernel, probe_operands
+from ccvjax.pallas.launch import core_count, gpu_kernel, probe_operands
 
 Ref = Any
 
@@ -97,7 +96,7 @@ def product(
     rows, columns = covered(len(left), right.shape[not transposed])
     grid, steps = (rows // (_PAIR * TILE), columns // TILE), pl.cdiv(depth, CHUNK)
     # The interpreter gives each warpgroup a thread, so it gets one pair with several tiles.
-    multiprocessors = _PAIR if interpret else getattr(jax.devices()[0], "core_count", 132)
+    multiprocessors = core_count(interpret)
     pairs, side = min(multiprocessors // _PAIR, grid[0] * grid[1]), TILE // CHUNK
     stages = (_ROOM - _MULTIPLIERS * (2 * stores + side**2 * (beside is not None))) // (2 * side)
 

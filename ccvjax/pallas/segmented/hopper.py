@@ -18,7 +18,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from ccvjax.pallas.launch import gpu_kernel, probe_operands
+from ccvjax.pallas.launch import core_count, gpu_kernel, probe_operands
 
 Ref = Any
 # A kernel's own named tuple of scalars. Its field `steps` counts the stages that it takes.
@@ -210,7 +210,7 @@ def launch(
     these `widths`.
     """
     # The interpreter gives each warpgroup a thread, so it gets few blocks with several pieces each.
-    multiprocessors = 2 if interpret else getattr(jax.devices()[0], "core_count", 132)
+    multiprocessors = core_count(interpret)
     blocks = min(multiprocessors // cluster * cluster, len(pieces.steps))
     arrays, input_tree = jax.tree.flatten(list(inputs))
     types, output_tree = jax.tree.flatten(list(outputs))
