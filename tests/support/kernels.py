@@ -12,6 +12,7 @@
 With JAX_PLATFORMS=cuda the GPU kernels run on the device instead of in the interpreter.
 """
 
+import collections
 import contextlib
 import dataclasses
 import importlib.util
@@ -142,6 +143,27 @@ def h100_mesh(devices):
     return jax.sharding.Mesh(np.array(topology.devices), ("data",))
 
 
+def confusable_arithmetic(ptx):
+    """The instructions that repeat, with the same registers, after a `wgmma` has added to one.
+
+    ptxas, from 13.0 to 13.5 at least, can compute such a pair only once.
+    """
+    readers, stale, repeated = collections.defaultdict(set), set(), []
+    for name, operands in re.findall(r"^\s*(?:\{.*; )?([a-z][\w.]*)\s+(.*%.*);", ptx, re.M):
+        target, sources = re.match(r"(\{.*?\}|[^,]*)(.*)", operands).groups()
+        written, instruction = re.findall(r"%\w+", target), (name, *sources.split(", ")[1:])
+        if name.startswith(("add", "sub", "mul", "fma", "cvt", "neg", "max", "min", "ex2")):
+            repeated += [instruction] * (instruction in stale)
+            for source in instruction[1:]:
+                readers[source].add(instruction)
+        for register in written:
+            if name.startswith("wgmma"):
+                stale |= readers[register]
+            else:
+                stale -= readers.pop(register, set())
+    return repeated
+
+
 def compile_for_h100(fn, *args, devices=1, specs=None):
     """The executable of `fn` for H100s, and the assembler's report on each of its kernels.
 
@@ -157,12 +179,15 @@ def compile_for_h100(fn, *args, devices=1, specs=None):
         )
 
     shapes = [placed(x, spec) for x, spec in zip(args, specs or [P()] * len(args), strict=True)]
+    dumps = {"MOSAIC_GPU_DUMP_PTX": "1", "MOSAIC_GPU_DUMP_PTXAS": "1"}
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder, MOSAIC_GPU_DUMP_PTXAS="1"),
+        mock.patch.dict(os.environ, dumps, MOSAIC_GPU_DUMP_TO=folder),
         cx.backend("pallas", "cuda"),
     ):
         executable = jax.jit(fn).lower(*shapes).compile()
+        for path in pathlib.Path(folder).glob("*.ptx"):
+            assert not confusable_arithmetic(path.read_text()), path.name
         return executable, [path.read_text() for path in pathlib.Path(folder).glob("*.ptxas")]
 
 

@@ -142,19 +142,11 @@ def _check(
 def _run_kernels(reference: Callable[..., Any], interpret: bool, *args: Array) -> Any:
     from ccvjax.pallas.delta_rule import passes
 
-    def backward(args: tuple[Array, ...], saved: Any, cotangents: Any) -> tuple[Array, ...]:
-        gradients = passes.backward(args, saved, cotangents, interpret=interpret)
-        if interpret:
-            return gradients
-        # On an H100 the kernels' gradient of the decay is wrong, for a reason not yet found.
-        _, pull_back = jax.vjp(lambda decay: reference(*args[:3], decay, *args[4:]), args[3])
-        return *gradients[:3], *pull_back(cotangents), *gradients[4:]
-
     forward = functools.partial(passes.forward, interpret=interpret)
     return with_gradient(
         reference,
         functools.partial(forward, training=True),
-        backward,
+        functools.partial(passes.backward, interpret=interpret),
         lambda *args: forward(*args, training=False)[0],
     )(*args)
 

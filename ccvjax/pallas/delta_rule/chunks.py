@@ -83,7 +83,7 @@ def _inverse(lower: Array, lower_ref: Ref, inverse_ref: Ref) -> Array:
         plgpu.commit_smem()
         # The inverse so far is block diagonal, so the corners can be picked after the product.
         corners = jnp.where((i ^ j) >> level == 1, -product((narrow, lower_ref)), 0)
-        inverse = product((corners, inverse_ref), start=inverse)
+        inverse += product((corners, inverse_ref))
     return inverse
 
 
@@ -143,10 +143,11 @@ def token_gradients(
             q, k, s, ds = (x.at[:, these] for x in (queries, keys, state, dstate))
             # A key both reads the state and writes its update.
             reading = product((recalled, k), start=product((z, s)) * rows(SINCE))
-            carrying = product((delta, ds)) * rows(UNTIL)
-            key = load(k)
-            read, carried = (reading * key).sum(1), (carrying * key).sum(1)
-            writing = product((transposed(dpairs), q), (transposed(dlower), k), start=carrying)
+            carrying, key = product((delta, ds)), load(k)
+            read = (reading * key).sum(1)
+            carried = (carrying * key).sum(1) * vector(factors.at[UNTIL], ROWS)
+            terms = (transposed(dpairs), q), (transposed(dlower), k)
+            writing = product(*terms, start=carrying * rows(UNTIL))
             key_gradient = writing - reading * rows(BETA)
             written = (writing * key).sum(1)
             asking = product((dpairs, k), start=product((dy, s)) * rows(SINCE))

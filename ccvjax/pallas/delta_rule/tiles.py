@@ -58,7 +58,11 @@ def places() -> list[Array]:
 
 
 def product(*terms: tuple[Any, Ref], start: Array | None = None) -> Array:
-    """`start` plus the sum of `a @ b` over the terms, in float32."""
+    """`start` plus the sum of `a @ b` over the terms, in float32.
+
+    `start` must have no other use. The sum takes its registers, and ptxas can mistake the same
+    arithmetic on them before and after the products for one value.
+    """
     operands = [(a if a.dtype == b.dtype else a.astype(b.dtype), b) for a, b in terms]
 
     def add(total: Ref) -> None:
