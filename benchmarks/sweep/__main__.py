@@ -17,11 +17,12 @@ import jax
 import torch
 
 from benchmarks import harness
-from benchmarks.harness import OURS, Case
+from benchmarks.harness import Case
 from benchmarks.sweep import families, results
 from benchmarks.sweep.interfaces import Interfaces
 from benchmarks.sweep.operands import to_numpy
 from benchmarks.sweep.results import Row
+from benchmarks.sweep.timing import best_times
 from benchmarks.sweep.work import Work
 
 TOLERANCES = {"float32": 1e-3, "bfloat16": 5e-2}
@@ -48,16 +49,8 @@ def prepare(work: Work, text: str) -> Prepared:
 
 
 def measure(cases: Prepared, seconds: float) -> list[Row]:
-    """The best time of each contender, since waking a thread adds 0 to 40 µs to a call at random.
-
-    PyTorch's threads spin after a call, so it is timed after the contenders in JAX.
-    """
-    times: dict[tuple[str, str, str], list[float]] = {key: [] for key in cases}
-    for group, rounds in (((OURS, "jax"), 5), (("torch",), 3)):
-        for key, case in cases.items():
-            part = Case(case.name, {who: case.contenders[who] for who in group})
-            times[key] += harness.measure(part, rounds, seconds / rounds, 0, min).values()
-    return [Row(*key, *(1e3 * time for time in times[key])) for key in cases]
+    times = best_times([case.contenders for case in cases.values()], seconds)
+    return [Row(*key, *(1e3 * time for time in row)) for key, row in zip(cases, times, strict=True)]
 
 
 def tables() -> Iterator[tuple[str, Work]]:
@@ -71,7 +64,7 @@ def main() -> None:
     add = parser.add_argument
     add("names", nargs="*", default=["*"], help="public names or families, as globs")
     add("-k", default="", help='only the rows whose "name interface size" contains this')
-    add("--seconds", type=float, default=0.025, help="for each contender of each row")
+    add("--seconds", type=float, default=0.018, help="at least, for each contender of a row")
     add("--csv", type=Path, default=results.PATH, help="the file to update")
     add("--report", action="store_true", help="print the file's rows, and time nothing")
     arguments = parser.parse_args()

@@ -29,6 +29,7 @@ class Interfaces:
             (self.operands.inputs, self.operands.variables)
         )
         self.key = jax.random.key(0)
+        self._plain_jit = jax.jit(self._plain)
         self.outputs = jax.tree.leaves(jax.eval_shape(self._ours, self.variables, *self.inputs))
 
     def names(self) -> list[str]:
@@ -74,7 +75,7 @@ class Interfaces:
         inputs = self.operands.torch_inputs()
         return {
             OURS: ours,
-            "jax": functools.partial(jax.jit(self._plain), self.variables, *self.inputs),
+            "jax": functools.partial(self._plain_jit, self.variables, *self.inputs),
             "torch": _with_own_results(lambda: self._torch(variables, *inputs), inputs),
         }
 

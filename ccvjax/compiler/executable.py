@@ -4,23 +4,23 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.extend.core import get_opaque_trace_state
+from jax.extend.core import find_top_trace
 
 from ccvjax.compiler.options import TunedJit
 from ccvjax.compiler.placement import Placement
 
 with jax.core.eval_context():
-    _OUTSIDE_ANY_TRACE = get_opaque_trace_state()
+    NO_TRACE = find_top_trace(())
 
 
 def is_tracing() -> bool:
-    return get_opaque_trace_state() != _OUTSIDE_ANY_TRACE
+    return find_top_trace(()) is not NO_TRACE
 
 
 class Executable:
     def __init__(self, function: Callable[..., Any], placement: Placement, **options: Any) -> None:
         self._placement = placement
-        self._outermost = TunedJit(function, **options)
+        self.outermost = TunedJit(function, **options)
         # JAX refuses compiler options on a nested call, and only the outermost can donate.
         options.pop("donate_argnums", None)
         self._nested = jax.jit(function, **options)
@@ -29,10 +29,10 @@ class Executable:
         if is_tracing():
             return self._nested(*args)
         if self._placement.mesh is None:
-            return self._outermost(*args)
+            return self.outermost(*args)
         with self._placement.entered():
-            return self._outermost(*args)
+            return self.outermost(*args)
 
     def lower(self, *args: Any) -> jax.stages.Lowered:
         with self._placement.entered():
-            return self._outermost.lower(*args)
+            return self.outermost.lower(*args)

@@ -1,5 +1,6 @@
 """The options that a program's executables are compiled with."""
 
+import contextlib
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -24,7 +25,7 @@ _OPTIONS = {
 OPTIONS = {name: x for name, x in _OPTIONS.items() if name not in os.environ.get("XLA_FLAGS", "")}
 
 
-class _OtherWorkspace(Exception):
+class OtherWorkspace(Exception):
     """These shapes are for the executable with the other kind of workspace."""
 
 
@@ -43,7 +44,7 @@ class TunedJit:
         def only_if(in_pieces: bool) -> Any:
             def checked(*args: Any) -> Any:
                 if _fits_pieces(shared.trace(*args).jaxpr.jaxpr) != in_pieces:
-                    raise _OtherWorkspace
+                    raise OtherWorkspace
                 return shared(*args)
 
             pieces = (
@@ -51,21 +52,26 @@ class TunedJit:
             )
             return jax.jit(checked, compiler_options=OPTIONS | pieces, **options)
 
-        self._jits = only_if(True), only_if(False)
+        self._in_pieces, self._whole = only_if(True), only_if(False)
+        # Raises `OtherWorkspace` for shapes of the other kind.
+        self.latest = self._in_pieces
 
     def __call__(self, *args: Any) -> Any:
-        return self._with_either(lambda jitted: jitted(*args))
+        latest = self.latest
+        try:
+            return latest(*args)
+        except OtherWorkspace:
+            other = self.latest = self._other_than(latest)
+        return other(*args)
 
     def lower(self, *args: Any) -> jax.stages.Lowered:
-        return self._with_either(lambda jitted: jitted.lower(*args))
+        latest = self.latest
+        with contextlib.suppress(OtherWorkspace):
+            return latest.lower(*args)
+        return self._other_than(latest).lower(*args)
 
-    def _with_either(self, use: Callable[[Any], Any]) -> Any:
-        latest, other = self._jits
-        try:
-            return use(latest)
-        except _OtherWorkspace:
-            self._jits = other, latest
-        return use(other)
+    def _other_than(self, jitted: Any) -> Any:
+        return self._whole if jitted is self._in_pieces else self._in_pieces
 
 
 def _fits_pieces(jaxpr: core.Jaxpr) -> bool:

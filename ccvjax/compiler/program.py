@@ -7,14 +7,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax.core import unfreeze
+from jax.extend.core import find_top_trace
 from jax.sharding import Mesh
 from jaxtyping import Array
 
 from ccvjax.compiler import drawing, profiling, reports
 from ccvjax.compiler.budget import Planner, workspace
 from ccvjax.compiler.example import Example
-from ccvjax.compiler.executable import Executable, is_tracing
+from ccvjax.compiler.executable import NO_TRACE, Executable, is_tracing
 from ccvjax.compiler.network import Network
+from ccvjax.compiler.options import OtherWorkspace
 from ccvjax.compiler.placement import place
 from ccvjax.compiler.runner import Runner
 from ccvjax.compiler.saving import Saving
@@ -107,6 +109,8 @@ class Program:
         self._init = Executable(steps.init, self._placement)
         self._step = Planner(Steps.step, steps, budget, donate)
         self._run = Executable(steps.run, self._placement, static_argnums=(4, 5))
+        self._predict = Executable(steps.predict, self._placement)
+        self._direct_inputs = signature.arrays if self._placement.mesh is None else None
         self._stages = Stages(steps, donate)
         self._runner = Runner(steps, budget)
         if targets is not None:
@@ -161,18 +165,28 @@ class Program:
 
     def predict(self, state: State, inputs: Any, mutable: str | Sequence[str] = ()) -> Any:
         """The outputs in test mode. With `mutable` collections it returns `outputs, state`."""
+        # For a small model the checks below would take a third of the call. JAX arrays on one
+        # device need none of them, and each function called here costs a hundredth.
+        arguments = inputs if type(inputs) is tuple else (inputs,)
+        is_direct = len(arguments) == self._direct_inputs and type(state) is State and not mutable
+        for x in arguments:
+            is_direct = is_direct and isinstance(x, jax.Array)
+        if is_direct and find_top_trace(()) is NO_TRACE:
+            try:
+                jitted = self._predict.outermost.latest
+                return jitted(state.params, state.collections, arguments, state.key)
+            except OtherWorkspace:
+                pass
+
         mutable = (mutable,) if isinstance(mutable, str) else tuple(mutable)
         if mutable and (unknown := set(mutable) - set(state.collections)):
             raise ValueError(f"The state has {list(state.collections)}, not {sorted(unknown)}.")
         state, inputs = self._placed(state, self._signature.arguments(inputs))
-        outputs, changed = self._run(
-            state.params, state.collections, inputs, state.key, False, mutable
-        )
-        return (
-            (outputs, state.replace(collections=state.collections | changed))
-            if mutable
-            else outputs
-        )
+        args = state.params, state.collections, inputs, state.key
+        if not mutable:
+            return self._predict(*args)
+        outputs, changed = self._run(*args, False, mutable)
+        return outputs, state.replace(collections=state.collections | changed)
 
     def apply(
         self,
@@ -303,7 +317,7 @@ class Program:
         """The step for the example inputs, or `predict` without an optimizer, as JAX sees it."""
         state, batch = self._example.state, self._example.batch
         if self._steps.updater is None:
-            return self._run.lower(state.params, state.collections, batch[0], state.key, False, ())
+            return self._predict.lower(state.params, state.collections, batch[0], state.key)
         self._example.require_targets()
         return self._step.plan(state, batch).executable.lower(state, batch)
 

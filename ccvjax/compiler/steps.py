@@ -73,6 +73,9 @@ class Steps:
         changed = {name: collections[name] for name in mutable}
         return self.placement.returned((outputs, changed), inputs)
 
+    def predict(self, params: Any, collections: Any, inputs: Any, key: Array) -> Any:
+        return self.run(params, collections, inputs, key, False, ())[0]
+
     def test(self, state: State, batch: Batch) -> Terms:
         with self.network.tracing(train=False):
             return self.terms(state.params, state.collections, state.key, batch, False)[2]

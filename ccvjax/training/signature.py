@@ -9,10 +9,12 @@ import numpy as np
 
 from ccvjax.ops.arrays import as_host_array, describe
 
+_READY = (jax.Array, jax.ShapeDtypeStruct)
+
 
 def as_leaf(value: Any) -> Any:
     """An array that `jit` takes as it is. Host data stays on the host."""
-    if isinstance(value, jax.Array | jax.ShapeDtypeStruct):
+    if isinstance(value, _READY):
         return value
     return as_host_array(value)
 
@@ -45,6 +47,10 @@ def _is_list_of_numbers(value: Any) -> bool:
     )
 
 
+def _are_arrays(values: tuple[Any, ...]) -> bool:
+    return all(hasattr(x, "shape") for x in values)
+
+
 class Signature:
     """The form of a model's inputs, taken from examples."""
 
@@ -53,12 +59,15 @@ class Signature:
             examples = examples[0]
         self.specs = spec_of(arrays_in(tuple(examples)))
         self._structure: Any = jax.tree.structure(self.specs)
-        self._is_one_array = len(self.specs) == 1 and hasattr(self.specs[0], "shape")
+        # How many inputs there are, unless one of them is a pytree.
+        self.arrays = len(self.specs) if _are_arrays(self.specs) else None
 
     def arguments(self, inputs: Any, convert: Callable[[Any], Any] = as_leaf) -> tuple[Any, ...]:
         """`inputs` as the model's positional arguments."""
-        if self._is_one_array and hasattr(inputs, "shape"):
+        if self.arrays == 1 and hasattr(inputs, "shape"):
             return (convert(inputs),)
+        if type(inputs) is tuple and len(inputs) == self.arrays and _are_arrays(inputs):
+            return tuple(map(convert, inputs))
         several = type(inputs) is tuple or (type(inputs) is list and len(self.specs) != 1)
         try:
             leaves = self._structure.flatten_up_to(tuple(inputs) if several else (inputs,))

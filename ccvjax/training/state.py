@@ -53,7 +53,7 @@ def normalised(state: State) -> State:
     """`state` with its step and key in their own types, whatever a user replaced them with."""
     if not isinstance(state, State):
         raise TypeError(f"Expected a State, as from program.init, got {type(state).__name__}.")
-    if isinstance(state.step, int | np.integer):
+    if isinstance(state.step, (int, np.integer)):
         state = state.replace(step=jnp.int32(state.step))
     # A typed key has no axis.
     return state if state.key.ndim else state.replace(key=jax.random.key_data(state.key))
