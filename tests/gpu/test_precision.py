@@ -114,7 +114,8 @@ def test_all_other_sums_are_full_float32(name):
     assert largest_error(*OTHER_SUMS[name], "default") < FULL
 
 
-@pytest.mark.parametrize("name", OPS)
+# Gradients are in float32 by the time that their norm is taken.
+@pytest.mark.parametrize("name", sorted(OPS.keys() - {"global_norm"}))
 def test_every_backend_follows_float32_in_16_bits_on_every_run(name):
     function, shapes = OPS[name]
     # Both 16-bit types hold these values exactly.
