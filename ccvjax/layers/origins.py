@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from ccvjax import context
-from ccvjax.ops.arrays import widen
+from ccvjax.ops.arrays import narrow, widen
 from ccvjax.ops.convolution.common import Source
 from ccvjax.ops.convolution.entry import conv_from
 from ccvjax.ops.dispatch import unless_gpu
@@ -58,7 +58,7 @@ def before_rectifier(x: Array) -> tuple[Array, Callable[[Array], Array]]:
 
 def add_bias(y: Array, bias: Array) -> Array:
     """`y + bias` in float32, which is then also the type that the bias's gradient is summed in."""
-    return (widen(y) + bias).astype(y.dtype)
+    return narrow(widen(y) + bias, y.dtype)
 
 
 def convolve(x: Array, kernel: Array, bias: Array | None, options: dict[str, Any]) -> Array:

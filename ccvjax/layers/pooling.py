@@ -1,5 +1,6 @@
 """The pooling layers."""
 
+import functools
 import math
 
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from ccvjax import context
-from ccvjax.layers.origins import before_rectifier, rescale
+from ccvjax.layers.origins import Convolution, add_bias, before_rectifier, rescale
 from ccvjax.layers.spatial import Spatial
 from ccvjax.ops.arrays import widen
 from ccvjax.ops.normalize.channels import Rescaling
@@ -43,11 +44,18 @@ class MaxPool(Pool):
         source, activation = before_rectifier(image)
         window = pool_window(spatial_shape(source), self.window, self.strides, self.padding)
         rescaling = context.origin_of(source, Rescaling)
+        producer = context.origin_of(source, Convolution)
+        pool = functools.partial(
+            max_pool, window=window.size, strides=window.strides, padding=window.padding
+        )
         if rescaling and math.prod(window.size) <= FEW_TAPS and not np.any(window.padding):
             context.note_fusion("pools before the batch norm's rescaling")
             y = rescale(rescaling._replace(x=_extremes(rescaling.x, rescaling.gain, window)))
+        elif producer and producer.bias is not None and context.platform() == "cpu":
+            context.note_fusion("pools before the convolution's bias")
+            y = add_bias(pool(producer.product), producer.bias)
         else:
-            y = max_pool(source, window.size, strides=window.strides, padding=window.padding)
+            y = pool(source)
         if source is not image:
             context.note_fusion("pools before the ReLU")
         return self.formatted(activation(y))

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 import ccvjax as cx
 from ccvjax import context, ops
-from ccvjax.ops.convolution import bands, direct, winograd
+from ccvjax.ops.convolution import bands, direct, winograd, winograd_rows
+from ccvjax.ops.windows import window_over
 from tests.support.checks import assert_close, assert_transforms, normal, value_and_gradients
 from tests.support.windows import conv_loop, windows
 
@@ -25,6 +26,11 @@ def lowering_of(x_shape, kernel_shape, **options):
 
 def weights(*shape):
     return normal(1, *shape) / np.sqrt(np.prod(shape[:-1]), dtype=np.float32)
+
+
+@pytest.fixture
+def winograd_in_both_passes(monkeypatch):
+    monkeypatch.setattr(winograd, "FORWARD_IMAGE_COST", 0)
 
 
 def assert_equals_loop(x, kernel, backend=None, tolerance=1e-4, **options):
@@ -92,7 +98,7 @@ def test_a_pointwise_convolution_equals_a_loop(strides, padding):
         ((250, 2, 2, 192), ((1, 1), (1, 1)), 2),
     ],
 )
-@pytest.mark.usefixtures("cpu_lowerings")
+@pytest.mark.usefixtures("cpu_lowerings", "winograd_in_both_passes")
 def test_winograd_equals_a_loop(shape, padding, tile):
     x, kernel = normal(0, *shape), weights(3, 3, shape[-1], 160)
     assert lowering_of(x.shape, kernel.shape, padding=padding) == f"Winograd F({tile}×{tile}, 3×3)"
@@ -104,8 +110,36 @@ def test_winograd_equals_a_loop(shape, padding, tile):
         assert_close(actual / expected.std(), expected / expected.std(), 3e-5)
 
 
+@pytest.mark.parametrize(
+    ("height", "size", "options"),
+    [
+        (11, (3, 3), {}),
+        (15, (3, 2), {"dilation": (2, 3), "padding": ((0, 3), (2, 1))}),
+        (7, (5, 4), {"strides": (1, 2), "padding": ((2, 2), (1, 1))}),
+        (2, (2, 1), {}),
+    ],
+)
+def test_winograd_down_the_rows_equals_a_loop_and_keeps_examples_apart(height, size, options):
+    x, kernel, options = (
+        np.array(normal(0, 3, height, 9, 24)),
+        weights(*size, 24, 8),
+        SAME | options,
+    )
+    window = window_over(x.shape[1:3], size, **options)
+    expected = conv_loop(x, kernel, **options)[0]
+    x[::2] = np.nan
+    y = jax.jit(functools.partial(winograd_rows.forward, window=window))(x, kernel)
+    assert np.isnan(y[::2, 1, 1]).all()
+    assert_close(y[1] / expected.std(), expected[1] / expected.std(), 3e-5)
+
+
+def test_features_that_are_convolved_in_two_parts_keep_their_order():
+    options = {**SAME, "strides": (2, 1)}
+    assert_equals_loop(normal(0, 1, 5, 17, 64), weights(3, 3, 64, 72), **options)
+
+
 @pytest.mark.parametrize(("module", "channels"), [(winograd, 48), (direct, 8)])
-@pytest.mark.usefixtures("cpu_lowerings")
+@pytest.mark.usefixtures("cpu_lowerings", "winograd_in_both_passes")
 def test_slices_that_do_not_divide_the_batch_count_each_example_once(module, channels, monkeypatch):
     monkeypatch.setattr(module, "SLICE", 20000)
     x, kernel = normal(0, 23, 12, 11, channels), weights(3, 3, channels, channels)
@@ -114,7 +148,7 @@ def test_slices_that_do_not_divide_the_batch_count_each_example_once(module, cha
     assert_equals_loop(x, kernel, tolerance=3e-4, **SAME)
 
 
-@pytest.mark.usefixtures("cpu_lowerings")
+@pytest.mark.usefixtures("cpu_lowerings", "winograd_in_both_passes")
 @pytest.mark.parametrize(("channels", "strides"), [(64, (1, 1)), (16, (2, 1))])
 def test_bands_that_do_not_divide_a_large_image_count_each_row_once(channels, strides, monkeypatch):
     monkeypatch.setattr(bands, "BAND", 1)
@@ -128,7 +162,9 @@ def test_bands_that_do_not_divide_a_large_image_count_each_row_once(channels, st
 @pytest.mark.parametrize(
     ("x", "kernel", "options", "expected"),
     [
-        ((32, 16, 16, 64), (3, 3, 64, 64), {}, "Winograd F(4×4, 3×3)"),
+        ((32, 28, 28, 128), (3, 3, 128, 128), {}, "Winograd F(4×4, 3×3)"),
+        ((32, 16, 16, 64), (3, 3, 64, 64), {}, "Winograd F(4×4, 3×3) in backward"),
+        ((4, 32, 32, 96), (3, 3, 96, 96), {"dilation": 2}, "Winograd down the rows"),
         ((1, 7, 7, 512), (3, 3, 512, 512), {}, "patches"),
         ((32, 32, 32, 3), (3, 3, 3, 64), {}, "patches"),
         ((32, 16, 16, 64), (3, 3, 64, 64), {"strides": 2}, "patches"),

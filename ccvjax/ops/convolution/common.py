@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from ccvjax.ops.arrays import narrow
 from ccvjax.ops.derivatives import Args, with_gradient
 from ccvjax.ops.normalize.channels import Rescaling
 from ccvjax.ops.sharding import varying_like
@@ -57,13 +58,14 @@ def tuned(forward: Callable[..., Array], backward: Callable[..., Any], window: W
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _run(forward: Any, backward: Any, window: Window, *args: Any) -> Array:
     def forward_pass(x: Array, kernel: Array, *source: Any) -> tuple[Array, None]:
-        return forward(Source(*source or [x]), kernel, window).astype(x.dtype), None
+        return narrow(forward(Source(*source or [x]), kernel, window), x.dtype), None
 
     def backward_pass(args: Args, _: None, g: Array) -> Args:
         x, kernel, *source = args
         # Without the barrier, XLA would keep the input that the forward pass read.
         again = Source(source[0], lax.optimization_barrier(source[1])) if source else Source(x)
-        return *backward(again, kernel, g, window), *jax.tree.map(lambda _: None, source)
+        to_x, to_kernel = backward(again, kernel, g, window)
+        return narrow(to_x, x.dtype), to_kernel, *jax.tree.map(lambda _: None, source)
 
     return with_gradient(reference(window), forward_pass, backward_pass)(*args)
 
@@ -83,28 +85,38 @@ def over_slices(
     arrays, batch = (source.x, *others), len(source.x)
     if batch <= max(2 * wanted, 1):
         return fn(source.read(), *others)
-    count = -(-batch // max(wanted, 1))
-    size = -(-batch // count)
+    # The size near the one wanted whose slices overlap least.
+    sizes = range(max(2 * wanted // 3, 1), max(3 * wanted // 2, 1) + 1)
+    size = min(sizes, key=lambda n: (-batch % n > batch // 32, abs(n - wanted)))
+    count = -(-batch // size)
     fn = jax.jit(fn)
     rows, total = jax.eval_shape(fn, *(a[:size] for a in arrays))
 
     def step(i: Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
         # The last slice may overlap the one before it, so that one program serves them all.
         start = jnp.minimum(i * size, batch - size)
-        x, *rest = (lax.dynamic_slice_in_dim(a, start, size) for a in arrays)
+        x, *rest = (lax.dynamic_slice_in_dim(_bits(a), start, size).view(a.dtype) for a in arrays)
         x = source._replace(x=x).read()
         if total is not None and batch % size:
             x = jnp.where(lax.broadcasted_iota(jnp.int32, x.shape, 0) < i * size - start, 0, x)
         part, term = fn(x, *rest)
         return (
-            None if part is None else lax.dynamic_update_slice_in_dim(carry[0], part, start, 0),
+            None
+            if part is None
+            else lax.dynamic_update_slice_in_dim(carry[0], _bits(part), start, 0),
             None if term is None else carry[1] + term,
         )
 
     # XLA would merge constant fills, and keep them alive from the start of the program.
     anything = arrays[-1].ravel()[0]
     first = (
-        None if rows is None else jnp.full((batch, *rows.shape[1:]), anything, rows.dtype),
+        None if rows is None else _bits(jnp.full((batch, *rows.shape[1:]), anything, rows.dtype)),
         None if total is None else jnp.zeros(total.shape, total.dtype),
     )
-    return lax.fori_loop(0, count, step, varying_like(first, arrays))
+    stacked, summed = lax.fori_loop(0, count, step, varying_like(first, arrays))
+    return None if rows is None else stacked.view(rows.dtype), summed
+
+
+def _bits(x: Array) -> Array:
+    """`x`, or the bits of a narrow float. XLA would convert all of those to slice a few."""
+    return x.view(jnp.uint16) if x.dtype.itemsize == 2 else x

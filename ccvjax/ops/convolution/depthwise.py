@@ -14,6 +14,7 @@ from ccvjax.ops.arrays import narrow, widen
 from ccvjax.ops.convolution.common import Source, tuned
 from ccvjax.ops.dispatch import Lowering, unless_cpu
 from ccvjax.ops.phases import phases_of
+from ccvjax.ops.products import unfused
 from ccvjax.ops.windows import Window
 
 # Every tap is a term of the compiled loop.
@@ -44,7 +45,7 @@ def lowering(x: Array, kernel: Array, window: Window) -> Lowering:
 
 
 def _forward(source: Source, kernel: Array, window: Window) -> Array:
-    weights = widen(kernel).reshape(-1, kernel.shape[-1])
+    weights = _stored_wide(kernel).reshape(-1, kernel.shape[-1])
     return _weighted_sum(window.taps_for_one_use(widen(source.read())), weights)
 
 
@@ -52,18 +53,23 @@ def _backward(source: Source, kernel: Array, g: Array, window: Window) -> tuple[
     x = source.read()
     phases = phases_of(window, x.shape[1:-1])
     taps = phases.taps(widen(g))
-    flat = jnp.pad(widen(kernel).reshape(-1, x.shape[-1]), ((0, 1), (0, 0)))
+    flat = jnp.pad(_stored_wide(kernel).reshape(-1, x.shape[-1]), ((0, 1), (0, 0)))
     # Position -1, where a tap does not read a phase, finds the row of zeros.
     weights = phases.spread(flat[phases.positions])
     to_x = phases.join(narrow(_weighted_sum(taps, weights), x.dtype))
 
-    blocks = phases.split(widen(x))
+    blocks = phases.split(_stored_wide(x))
     sums = []
     for start in range(0, len(taps), SUMS_PER_LOOP):
         sums += _sum_blocks([blocks * tap for tap in taps[start : start + SUMS_PER_LOOP]])
     # Each position of the window belongs to exactly one tap and phase.
     order = np.argsort(phases.positions, axis=None)[-math.prod(window.size) :]
     return to_x, jnp.stack(sums).reshape(-1, x.shape[-1])[order].reshape(kernel.shape)
+
+
+def _stored_wide(x: Array) -> Array:
+    """`widen(x)` in a pass of its own, since converting it would halve the speed of a long loop."""
+    return x if x.dtype.itemsize >= 4 else unfused(widen)(x)
 
 
 def _weighted_sum(taps: list[Array], weights: Array) -> Array:

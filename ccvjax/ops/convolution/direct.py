@@ -8,14 +8,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from ccvjax.ops.arrays import widen
-from ccvjax.ops.convolution import bands
+from ccvjax.ops.arrays import narrow, widen
+from ccvjax.ops.convolution import bands, winograd_rows
 from ccvjax.ops.convolution.common import Source, over_slices, plain, tuned
 from ccvjax.ops.dispatch import Lowering, unless_cpu
 from ccvjax.ops.phases import overlap_add, phases_of
 from ccvjax.ops.products import on_all_cores, summed_outer_products, unfused, wide_matmul
 from ccvjax.ops.sharding import varying_like
-from ccvjax.ops.windows import MANY_CHANNELS, Window, pad_spatial, unit_window
+from ccvjax.ops.windows import MANY_CHANNELS, Window
 
 # The elements of the patches that are held at one time.
 SLICE = 2**20
@@ -23,42 +23,74 @@ SLICE = 2**20
 FEW_CHANNELS = 8
 # XLA's convolution reads the whole kernel for each row of outputs, which a short row cannot repay.
 SHORT_ROW = 16
+# From this many inputs to each feature, it gives each core a block of features instead of pixels.
+DEEP_KERNEL, FEATURE_BLOCK = 512, 64
+# How much longer it then takes if the blocks do not come in pairs.
+UNEVEN_COST = 1.3
 
 
 def lowering(x: Array, kernel: Array, window: Window) -> Lowering:
     name = "matrix product" if math.prod(window.size) == 1 else "patches"
     cannot = None if kernel.shape[-2] == x.shape[-1] else "it is for one group"
-    run = tuned(_forward, _backward, window)
+    if not cannot and _rows_pay(x, kernel, window):
+        name = "Winograd down the rows"
+    run = tuned(forward, _backward, window)
     return Lowering("xla", name, run, cannot=cannot, slower=unless_cpu())
 
 
-def _forward(source: Source, kernel: Array, window: Window) -> Array:
+def cost(x: Array, kernel: Array, window: Window) -> float:
+    """What `forward` costs, in multiplications of XLA's convolution."""
+    return min(_plain_cost(x, kernel, window), winograd_rows.cost(x, kernel, window))
+
+
+def _rows_pay(x: Array, kernel: Array, window: Window) -> bool:
+    return winograd_rows.cost(x, kernel, window) < _plain_cost(x, kernel, window)
+
+
+def _plain_cost(x: Array, kernel: Array, window: Window) -> float:
+    pixels = len(x) * math.prod(window.output_shape(x.shape[1:-1]))
+    return pixels * kernel.size * (UNEVEN_COST if _is_uneven(kernel) else 1)
+
+
+def _is_uneven(kernel: Array) -> bool:
+    *reads, features = kernel.shape
+    unpaired = features > FEATURE_BLOCK and features % (2 * FEATURE_BLOCK) > 0
+    return unpaired and math.prod(reads) >= DEEP_KERNEL
+
+
+def forward(source: Source, kernel: Array, window: Window) -> Array:
     x, (inputs, features) = source.read(), kernel.shape[-2:]
     if math.prod(window.size) == 1:
         return _apply(window.taps(x)[0], kernel)
-    if _gathers(x, window):
+    if _rows_pay(x, kernel, window):
+        return winograd_rows.forward(x, kernel, window)
+    if _gathers(x, kernel, window):
         return bands.forward(_by_patches, source, kernel, window)
     if _is_narrow(x, window):
         # A row of the window is one run of memory, so it can count as a longer row of one channel.
-        x = pad_spatial(x, window.padding)
-        x = x.reshape(*x.shape[:-2], -1, 1)
+        x = _padded_rows(x, window)[..., None]
         kernel = kernel.reshape(*window.size[:-1], -1, 1, features)
         strides = (*window.strides[:-1], window.strides[-1] * inputs)
         window = Window(kernel.shape[:-2], strides, ((0, 0),) * len(strides), window.dilation)
-    # XLA divides a 1-D convolution among the cores by itself.
-    call = unfused if x.ndim == 3 else on_all_cores
-    return call(functools.partial(plain, window=window))(widen(x), widen(kernel))
+    convolve, x, kernel = functools.partial(plain, window=window), widen(x), widen(kernel)
+    if x.ndim == 3:
+        # XLA divides a 1-D convolution among the cores by itself.
+        return unfused(convolve)(x, kernel)
+    # Each part is then a single block, so the cores share its pixels.
+    apart = _is_uneven(kernel) and features <= 1.5 * FEATURE_BLOCK
+    parts = jnp.split(kernel, [3 * FEATURE_BLOCK // 4], -1) if apart else [kernel]
+    return jnp.concatenate([on_all_cores(convolve)(x, part) for part in parts], -1)
 
 
-def _gathers(x: Array, window: Window) -> bool:
+def _gathers(x: Array, kernel: Array, window: Window) -> bool:
     """Whether one product of patches beats XLA's convolution, which is slow in 3-D and bfloat16."""
-    short = window.output_shape(x.shape[1:-1])[-1] < SHORT_ROW
+    short = window.output_shape(x.shape[1:-1])[-1] < SHORT_ROW and kernel.shape[-1] > FEATURE_BLOCK
     return not _is_narrow(x, window) and (short or x.ndim > 4 or x.dtype == jnp.bfloat16)
 
 
 def _by_patches(source: Source, kernel: Array, window: Window) -> Array:
     def of_slice(x: Array) -> tuple[Array, None]:
-        return _apply(window.patches(x), kernel).astype(x.dtype), None
+        return narrow(_apply(_patches(x, window), kernel), x.dtype), None
 
     output = window.output_shape(source.x.shape[1:-1])
     return over_slices(of_slice, _examples_per_slice(kernel.shape, output), source)[0]
@@ -84,7 +116,7 @@ def _backward(source: Source, kernel: Array, g: Array, window: Window) -> tuple[
     x = source.read()
     if math.prod(window.size) == 1:
         pixels, scatter = jax.vjp(lambda x: window.taps(x)[0], x)
-        (to_x,) = scatter(_apply(g, kernel.mT).astype(x.dtype))
+        (to_x,) = scatter(narrow(_apply(g, kernel.mT), x.dtype))
         return to_x, summed_outer_products(pixels, g).reshape(kernel.shape)
     return bands.backward(_gradients, source, kernel, g, window)
 
@@ -102,15 +134,13 @@ def _gradients(source: Source, kernel: Array, g: Array, window: Window) -> tuple
 
 def _kernel_gradient(source: Source, g: Array, window: Window) -> Array:
     shape = (*window.size, source.x.shape[-1], g.shape[-1])
-    if _is_narrow(source.x, window):
-        return _narrow_kernel_gradient(source.read(), g, window).reshape(shape)
-    if window.strides == (1,) and g.dtype == jnp.float32:
+    if window.strides == (1,) and g.dtype == jnp.float32 and not _is_narrow(source.x, window):
         # Along one axis XLA's own gradient reads its patches in order, and beats gathering them.
         convolve = functools.partial(plain, source.read(), window=window)
         return jax.linear_transpose(convolve, varying_like(jnp.zeros(shape, g.dtype), g))(g)[0]
 
     def of_slice(x: Array, g: Array) -> tuple[None, Array]:
-        return None, summed_outer_products(g, window.patches(x))
+        return None, summed_outer_products(g, _patches(x, window))
 
     _, total = over_slices(of_slice, _examples_per_slice(shape, g.shape[1:-1]), source, g)
     return total.T.reshape(shape)
@@ -122,7 +152,7 @@ def _spread(g: Array, kernel: Array, window: Window, spatial: tuple[int, ...]) -
 
     def of_slice(g: Array) -> tuple[Array, None]:
         patches = _apply(g, pointwise).reshape(len(g), -1, kernel.shape[-2])
-        return overlap_add(patches, window, spatial).astype(g.dtype), None
+        return narrow(overlap_add(patches, window, spatial), g.dtype), None
 
     return over_slices(of_slice, _examples_per_slice(kernel.shape, g.shape[1:-1]), Source(g))[0]
 
@@ -135,22 +165,37 @@ def _by_phase(g: Array, kernel: Array, window: Window, spatial: tuple[int, ...])
     # Position -1, where a tap does not read a phase, finds the matrix of zeros.
     matrices = jnp.pad(kernel.reshape(-1, inputs, features), ((0, 1), (0, 0), (0, 0)))
     weights = matrices[phases.positions].reshape(*phases.window.size, -1, features).mT
-    blocks = _forward(Source(g), weights, phases.window)
+    blocks = forward(Source(g), weights, phases.window)
     blocks = blocks.reshape(*blocks.shape[:-1], *window.strides, inputs)
     order = [axis + offset for axis in range(1, rank + 1) for offset in (0, rank)]
     return phases.join(blocks.transpose(0, *order, -1))
 
 
-def _narrow_kernel_gradient(x: Array, g: Array, window: Window) -> Array:
-    """Gathers patches along all axes but the last, and slides `g` over them along that one."""
-    columns = window._replace(size=(*window.size[:-1], 1), strides=(*window.strides[:-1], 1))
-    depth = math.prod(columns.size) * x.shape[-1]
+def _padded_rows(x: Array, window: Window) -> Array:
+    """The padded input with its last spatial axis and its channels as one."""
+    *outer, last = window.padding
+    padding = [*outer, [n * x.shape[-1] for n in last]]
+    config = [(0, 0, 0), *((before, after, 0) for before, after in padding)]
+    rows = lax.collapse(x, x.ndim - 2)
+    return unfused(lambda rows: lax.pad(rows, x.dtype.type(0), config))(rows)
 
-    def slide(patches: Array, g: Array) -> Array:
-        g = g.reshape(-1, g.shape[-2], 1, g.shape[-1])
-        over = unit_window(2)._replace(size=g.shape[:2], dilation=(1, window.strides[-1] * depth))
-        return plain(widen(patches).reshape(1, len(g), -1, 1), widen(g), over)
 
-    sums = unfused(slide)(columns.patches(x), g)
-    sums = sums[0, 0, : window.size[-1] * depth]
-    return sums.reshape(window.size[-1], -1, x.shape[-1], g.shape[-1]).swapaxes(0, 1)
+def _patches(x: Array, window: Window) -> Array:
+    """`window.patches(x)`. With few channels, a row of the window is read as one run of memory."""
+    if not _is_narrow(x, window):
+        return window.patches(x)
+    rows, inputs = _padded_rows(x, window), x.shape[-1]
+    grid = (len(x), *window.output_shape(x.shape[1:-1]))
+    start, *places = jnp.indices((*grid, *window.size[:-1]), jnp.int32, sparse=True)
+    outputs, taps = places[: len(window.size)], places[len(window.size) :]
+    for n, output, tap, stride, step in zip(
+        rows.shape[1:], outputs, taps, window.strides, window.dilation, strict=False
+    ):
+        start = start * n + output * stride + tap * step
+    start = start * rows.shape[-1] + outputs[-1] * window.strides[-1] * inputs
+
+    def runs(flat: Array, starts: Array) -> Array:
+        numbers, length = lax.GatherDimensionNumbers((1,), (), (0,)), window.size[-1] * inputs
+        return lax.gather(flat, starts, numbers, (length,), mode="promise_in_bounds")
+
+    return unfused(runs)(rows.ravel(), start.reshape(-1, 1)).reshape(*grid, *window.size, inputs)

@@ -32,9 +32,10 @@ def conv(
     input channels of the group of `f`. `padding` is "same", "valid", an integer, or an integer or
     a `(before, after)` pair for each axis.
 
-    On the CPU a large 3×3 convolution uses Winograd's algorithm, whose float32 error is about 1e-5
-    of the output's scale. There a NaN or infinity spreads over its 4×4 tiles, and in a convolution
-    of narrow groups to the neighbouring groups. It never reaches another example.
+    On the CPU a wide convolution may use Winograd's algorithm, whose float32 error is about 1e-5 of
+    the output's scale. There a NaN or infinity spreads over its tiles, of up to 7 rows and 4
+    columns, and in a convolution of narrow groups to the neighbouring groups. It never reaches
+    another example.
     """
     return conv_from(
         None, as_float(x), as_float(kernel), strides, padding, dilation, groups, backend

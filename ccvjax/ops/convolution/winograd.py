@@ -12,22 +12,24 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from ccvjax.ops.arrays import widen
-from ccvjax.ops.convolution import bands
+from ccvjax.ops.arrays import narrow, widen
+from ccvjax.ops.convolution import bands, direct
 from ccvjax.ops.convolution.common import Source, over_slices, tuned
+from ccvjax.ops.convolution.winograd_rows import matrices
 from ccvjax.ops.dispatch import Lowering, unless_cpu
 from ccvjax.ops.products import on_all_cores, unfused
 from ccvjax.ops.windows import Pairs, Window, pad_spatial, take_rows
 
-# Where the polynomials are evaluated, beside infinity. These round less than 0, ±1 and ±2 do.
-POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
+TILES = (2, 4)
 # The transformed elements that are held at one time, on the wider side of the product.
-SLICE = 2**19
+SLICE = 3 * 2**18
 # The columns up to which XLA may not divide a product among threads.
 ONE_TASK = 128
 # In multiplications of a direct convolution: the cost of one here, where the products are smaller,
 # and of transforming an element of an image and of a kernel.
 PRODUCT_COST, IMAGE_COST, KERNEL_COST = 1.25, 35, 80
+# The forward pass has faster rivals, beside which the transforms' traffic between cores counts.
+FORWARD_IMAGE_COST = 92
 # A transformed kernel of more elements goes through main memory.
 CACHED_KERNEL = 2**21
 
@@ -40,19 +42,22 @@ def lowering(x: Array, kernel: Array, window: Window) -> Lowering:
     tile = _best_tile(x, kernel)
     pays = _cost(x, kernel, tile) < 9 * x.size * kernel.shape[-1]
     slower = unless_cpu() or (None if pays else "its transforms would cost more than they save")
-    return Lowering("xla", f"Winograd F({tile}×{tile}, 3×3)", run, slower=slower)
+    name = f"Winograd F({tile}×{tile}, 3×3)"
+    if direct.cost(x, kernel, window) < _cost(x, kernel, tile, FORWARD_IMAGE_COST):
+        name, run = f"{name} in backward", tuned(direct.forward, _PASSES[1], window)
+    return Lowering("xla", name, run, slower=slower)
 
 
-def _cost(x: Array, kernel: Array, tile: int) -> float:
+def _cost(x: Array, kernel: Array, tile: int, image_cost: float = IMAGE_COST) -> float:
     inputs, features = kernel.shape[-2:]
-    per_tile = PRODUCT_COST * inputs * features + IMAGE_COST * (inputs + features)
+    per_tile = PRODUCT_COST * inputs * features + image_cost * (inputs + features)
     weights = (tile + 2) ** 2 * inputs * features
     per_weight = KERNEL_COST * (1 if weights <= CACHED_KERNEL else 4)
     return (tile + 2) ** 2 * len(x) * _tiles(x, tile) * per_tile + weights * per_weight
 
 
 def _best_tile(x: Array, kernel: Array) -> int:
-    return min(POINTS, key=lambda tile: _cost(x, kernel, tile))
+    return min(TILES, key=lambda tile: _cost(x, kernel, tile))
 
 
 def _tiles(x: Array, tile: int) -> int:
@@ -62,17 +67,7 @@ def _tiles(x: Array, tile: int) -> int:
 def _examples_per_slice(x: Array, kernel: Array, tile: int) -> int:
     inputs, features = sorted(kernel.shape[-2:])
     # Each slice reads the whole transformed kernel, so it needs enough tiles to pay for that.
-    return max(SLICE // ((tile + 2) ** 2 * features), inputs) // _tiles(x, tile)
-
-
-@functools.cache
-def _matrices(tile: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A, G and Bᵀ. The first two evaluate polynomials at the points, and B interpolates."""
-
-    def evaluation(terms: int) -> np.ndarray:
-        return np.vstack([np.vander(POINTS[tile], terms, increasing=True), np.eye(terms)[-1]])
-
-    return evaluation(tile), evaluation(3), np.linalg.inv(evaluation(tile + 2)).T
+    return max(SLICE // ((tile + 2) ** 2 * features), 2 * inputs) // _tiles(x, tile)
 
 
 def _forward(source: Source, kernel: Array, window: Window) -> Array:
@@ -82,7 +77,7 @@ def _forward(source: Source, kernel: Array, window: Window) -> Array:
 
     def of_slice(x: Array) -> tuple[Array, None]:
         products = _multiply(_transform_input(x, window.padding, tile), weights)
-        return _transform_output(products, output, tile).astype(x.dtype), None
+        return narrow(_transform_output(products, output, tile), x.dtype), None
 
     return over_slices(of_slice, _examples_per_slice(source.x, kernel, tile), source)[0]
 
@@ -95,10 +90,10 @@ def _backward(source: Source, kernel: Array, g: Array, window: Window) -> tuple[
     def of_slice(x: Array, g: Array) -> tuple[Array, Array]:
         g = _transform_input(g, padding, tile)
         to_x = _transform_output(_multiply(g, weights), x.shape[1:3], tile)
-        return to_x.astype(x.dtype), _multiply(_transform_blocks(x, tile), g)
+        return narrow(to_x, x.dtype), _multiply(_transform_blocks(x, tile), g)
 
     to_x, to_weights = over_slices(of_slice, _examples_per_slice(source.x, kernel, tile), source, g)
-    flipped = _on_both_axes(_matrices(tile)[1][:, ::-1])
+    flipped = _on_both_axes(matrices(tile, 3)[1][:, ::-1])
     return to_x, _product(flipped.T, to_weights).reshape(kernel.shape)
 
 
@@ -110,7 +105,7 @@ def _multiply(a: Float[Array, "points m k"], b: Float[Array, "points k n"]) -> A
 
 
 def _transform_kernel(kernel: Array, tile: int) -> Float[Array, "points inputs features"]:
-    matrix = _on_both_axes(_matrices(tile)[1])
+    matrix = _on_both_axes(matrices(tile, 3)[1])
     return _product(matrix, widen(kernel).reshape(9, *kernel.shape[2:]))
 
 
@@ -127,21 +122,21 @@ def _transform_input(x: Array, padding: Pairs, tile: int) -> Float[Array, "point
     inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
     pixels = take_rows(widen(x).reshape(-1, channels), (example * height + row) * width + column)
     tiles = jnp.where(inside.reshape(-1, 1), pixels, 0).reshape((tile + 2) ** 2, -1, channels)
-    return _product(_on_both_axes(_matrices(tile)[2]), tiles)
+    return _product(_on_both_axes(matrices(tile, 3)[2]), tiles)
 
 
 def _transform_output(products: Array, spatial: tuple[int, ...], tile: int) -> Array:
     """Aᵀ·p·A of each tile of products, put together as images."""
     rows, columns = (-(-n // tile) for n in spatial)
     channels = products.shape[-1]
-    y = _product(_on_both_axes(_matrices(tile)[0]).T, products)
+    y = _product(_on_both_axes(matrices(tile, 3)[0]).T, products)
     y = y.reshape(tile, tile, -1, rows, columns, channels).transpose(2, 3, 0, 4, 1, 5)
     return y.reshape(-1, rows * tile, columns * tile, channels)[:, : spatial[0], : spatial[1]]
 
 
 def _transform_blocks(x: Array, tile: int) -> Float[Array, "points channels tiles"]:
     """A·x·Aᵀ of each tile of outputs: the adjoint of `_transform_output`."""
-    matrix = _matrices(tile)[0]
+    matrix = matrices(tile, 3)[0]
     x = pad_spatial(widen(x), [(0, -n % tile) for n in x.shape[1:3]])
     _, _, width, channels = x.shape
     blocks = x.reshape(-1, tile, width // tile, tile, channels).transpose(1, 3, 0, 2, 4)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from ccvjax.ops.arrays import widen
+from ccvjax.ops.arrays import narrow, widen
 from ccvjax.ops.dispatch import Lowering, dispatch, unless_gpu
 from ccvjax.ops.normalize.sums import moments, summed, unless_large
 
@@ -33,7 +33,7 @@ class Rescaling(NamedTuple):
     bias: Float[Array, " channels"]
 
     def run(self) -> Array:
-        return _rescale(widen(self.x), *self[1:]).astype(self.x.dtype)
+        return narrow(_rescale(widen(self.x), *self[1:]), self.x.dtype)
 
 
 @jax.custom_jvp
