@@ -17,8 +17,10 @@ __all__ = ["walsh_hadamard_transform"]
 
 # The largest matrix whose product takes no longer than reading and writing the rows.
 _LAST_FACTOR = 32
-# Likewise on a GPU, in float32. Its matrix units take 16-bit rows twice as long.
-_GPU_FACTOR = 64
+# Likewise on a GPU, in float32 and in 16 bits.
+_GPU_FACTOR, _GPU_NARROW_FACTOR = 64, 512
+# Up to this many rows are added up faster than a batched product multiplies them.
+_FEW_ROWS, _GPU_FEW_ROWS = 8, 4
 
 
 def walsh_hadamard_transform(
@@ -64,35 +66,41 @@ def _butterfly(x: Array, scale: float) -> Array:
 def _factored(x: Array, scale: float) -> Array:
     """Uses `H(ab) = H(a) ⊗ H(b)`: a few passes, each with a small H on some bits of the index."""
     y, rest = widen(x), x.shape[-1]
-    matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
-    while rest > 8 * _LAST_FACTOR:
+    while rest > _FEW_ROWS * _LAST_FACTOR:
         factor = min(16, rest // (4 * _LAST_FACTOR))
         rest //= factor
-        y = y.reshape(x.size // (factor * rest), factor, rest)
-        y = matmul(jnp.broadcast_to(_matrix(factor, y), (len(y), factor, factor)), y)
+        y = _by_products(y.reshape(x.size // (factor * rest), factor, rest))
     if rest > 2 * _LAST_FACTOR:
-        # With rows this short, a batched product is slower than adding them up.
-        factor, rest = rest // _LAST_FACTOR, _LAST_FACTOR
-        parts = jnp.split(y.reshape(-1, factor, rest), factor, axis=1)
-        terms = map(jnp.multiply, parts, _matrix(factor, y)[:, :, None])
-        y = functools.reduce(jnp.add, terms)
-    return matmul(y.reshape(-1, rest), _matrix(rest, y) * scale).reshape(x.shape).astype(x.dtype)
+        y, rest = _by_sums(y.reshape(-1, rest // _LAST_FACTOR, _LAST_FACTOR)), _LAST_FACTOR
+    return _matmul(y.reshape(-1, rest), _matrix(rest, y) * scale).reshape(x.shape).astype(x.dtype)
 
 
 def _in_large_factors(x: Array, scale: float) -> Array:
-    """As `_factored`, in products alone. The first is exact in the type of `x`."""
-    n, wide = x.shape[-1], widen(x).dtype
-    matmul = functools.partial(
-        jnp.matmul, precision=lax.Precision.HIGHEST, preferred_element_type=wide
-    )
-    done = min(n, _GPU_FACTOR * (2 if x.dtype.itemsize == 2 else 1))
-    y = matmul(x.reshape(x.size // done, done), _matrix(done, x))
+    """As `_factored`, in fewer passes. The first is exact in the type of `x`."""
+    n = x.shape[-1]
+    done = min(n, _GPU_NARROW_FACTOR if x.dtype.itemsize == 2 else _GPU_FACTOR)
+    y = _matmul(x.reshape(x.size // done, done), _matrix(done, x))
     while done < n:
         factor = min(n // done, _GPU_FACTOR)
         y = y.reshape(x.size // (factor * done), factor, done)
-        y = matmul(jnp.broadcast_to(_matrix(factor, y), (len(y), factor, factor)), y)
+        y = _by_sums(y) if factor <= _GPU_FEW_ROWS else _by_products(y)
         done *= factor
     return (y * scale).reshape(x.shape).astype(x.dtype)
+
+
+def _by_products(y: Float[Array, "batch factor rest"]) -> Array:
+    batch, factor, _ = y.shape
+    return _matmul(jnp.broadcast_to(_matrix(factor, y), (batch, factor, factor)), y)
+
+
+def _by_sums(y: Float[Array, "batch factor rest"]) -> Array:
+    rows, signs = jnp.split(y, y.shape[1], axis=1), _matrix(y.shape[1], y)[:, :, None]
+    return functools.reduce(jnp.add, map(jnp.multiply, rows, signs))
+
+
+def _matmul(a: Array, b: Array) -> Array:
+    wide = jnp.promote_types(a.dtype, jnp.float32)
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST, preferred_element_type=wide)
 
 
 def _matrix(n: int, like: Array) -> np.ndarray:

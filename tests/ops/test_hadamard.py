@@ -44,10 +44,11 @@ def test_a_list_and_a_traced_scale():
 
 
 @pytest.mark.parametrize("backend", [XLA, Backend("xla", "cuda")], ids=["own", "gpu"])
-def test_bfloat16_is_rounded_only_once(backend):
-    x = jnp.asarray(np.random.default_rng(0).integers(-200, 200, (2, 1024)), jnp.bfloat16)
-    exact = np.asarray(x, np.float64) @ columns(1024, np.arange(1024))
-    y = jax.jit(backend.bind(walsh_hadamard_transform))(x)
+@pytest.mark.parametrize("n", [2048, 8192])
+def test_bfloat16_is_rounded_only_once(backend, n):
+    x = jnp.asarray(np.random.default_rng(0).integers(-200, 200, (2, n)), jnp.bfloat16)
+    exact = np.asarray(x, np.float64) @ columns(n, np.arange(0, n, 13))
+    y = jax.jit(backend.bind(walsh_hadamard_transform))(x)[:, ::13]
     assert y.tolist() == exact.astype(jnp.bfloat16).tolist()
 
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from ccvjax import ops
 from tests.support.checks import assert_close, assert_transforms, normal, value_and_gradients
+from tests.support.kernels import XLA_FOR_GPU
 
 BACKENDS = ["xla", "reference"]
 
@@ -80,6 +81,7 @@ def test_group_norm_follows_its_formula(options, grouped, axes):
 NORMS = {
     "layer": functools.partial(ops.layer_norm, backend="xla"),
     "group": functools.partial(ops.group_norm, groups=1, backend="xla"),
+    "group for a GPU": functools.partial(XLA_FOR_GPU.bind(ops.group_norm), groups=1),
     "batch": lambda x, *affine, **options: ops.batch_norm(x.T, *affine, **options)[0].T,
 }
 

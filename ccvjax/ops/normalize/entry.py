@@ -142,6 +142,13 @@ def _normalize(op: str, norm: Norm, args: tuple[Array, ...], backend: str | None
             slower=unless_gpu(),
         ),
         Lowering("xla", "fused sums", functools.partial(fused, norm), slower=unless_large(args[0])),
+        Lowering(
+            "xla",
+            "sums by channel",
+            functools.partial(fused, norm),
+            cannot="it is for groups" if norm.group_axis is None else None,
+            slower=unless_gpu(),
+        ),
         Lowering("reference", "two passes", functools.partial(plain, norm)),
     ]
     return dispatch(op, lowerings, args, backend=backend)

@@ -1,4 +1,4 @@
-"""The sums that norms take, in the forms that XLA runs well on the CPU."""
+"""The sums that norms take, in the forms that XLA runs well."""
 
 import functools
 import math
@@ -31,14 +31,17 @@ def unless_large(x: Array) -> str | None:
 
 
 def summed(axes: tuple[int, ...], term: Callable[..., Array], *arrays: Array) -> Array:
-    """The sum over `axes` of a term of the widened arrays, as one call of XLA's kernel library.
+    """The sum over `axes` of a term of the widened arrays.
 
-    Left among other code, it would have its terms stored, or take in loops and run them slowly.
+    On a CPU it is one call of XLA's kernel library. Left among other code, it would have its terms
+    stored, or take in loops and run them slowly.
     """
 
     def run(term: Callable[..., Array], axes: tuple[int, ...], *arrays: Array) -> Array:
         return term(*map(widen, arrays)).sum(axes, keepdims=True)
 
+    if unless_cpu():
+        return run(term, axes, *arrays)
     shape = jnp.broadcast_shapes(*(array.shape for array in arrays))
     outer = tuple(axis for axis in axes if shape[axis] > 1)[:-1]
     if shape[-1] < MANY_CHANNELS and math.prod(shape[axis] for axis in outer) >= LONG_SUM:
@@ -51,9 +54,15 @@ def moments(average: Callable[..., Array], x: Array) -> tuple[Array, Array]:
     """The mean and the biased variance, where `average(term, *arrays)` is a mean of terms."""
     mean = average(lambda x: x, x)
     variance = average(jnp.square, x) - mean**2
-    precise = (mean**2 <= OFFSET**2 * variance) & (variance < jnp.inf)
 
     def about_the_mean() -> Array:
-        return jnp.where(precise, variance, average(lambda x, m: jnp.square(x - m), x, mean))
+        return average(lambda x, m: jnp.square(x - m), x, mean)
 
-    return mean, lax.cond(precise.all(), lambda: variance, about_the_mean)
+    # A GPU would wait for its host at a conditional. The difference cancels, but loses less than
+    # rounding to bfloat16 has already.
+    if unless_cpu():
+        return mean, jnp.maximum(variance, 0) if x.dtype == jnp.bfloat16 else about_the_mean()
+    precise = (mean**2 <= OFFSET**2 * variance) & (variance < jnp.inf)
+    return mean, lax.cond(
+        precise.all(), lambda: variance, lambda: jnp.where(precise, variance, about_the_mean())
+    )
