@@ -10,11 +10,11 @@ from ccvjax.compiler.options import TunedJit
 from ccvjax.compiler.placement import Placement
 
 with jax.core.eval_context():
-    NO_TRACE = find_top_trace(())
+    _OUTSIDE_ANY_TRACE = find_top_trace(())
 
 
 def is_tracing() -> bool:
-    return find_top_trace(()) is not NO_TRACE
+    return find_top_trace(()) is not _OUTSIDE_ANY_TRACE
 
 
 class Executable:

@@ -7,14 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax.core import unfreeze
-from jax.extend.core import find_top_trace
 from jax.sharding import Mesh
 from jaxtyping import Array
 
 from ccvjax.compiler import drawing, profiling, reports
 from ccvjax.compiler.budget import Planner, workspace
 from ccvjax.compiler.example import Example
-from ccvjax.compiler.executable import NO_TRACE, Executable, is_tracing
+from ccvjax.compiler.executable import Executable, is_tracing
 from ccvjax.compiler.network import Network
 from ccvjax.compiler.options import OtherWorkspace
 from ccvjax.compiler.placement import place
@@ -110,7 +109,11 @@ class Program:
         self._step = Planner(Steps.step, steps, budget, donate)
         self._run = Executable(steps.run, self._placement, static_argnums=(4, 5))
         self._predict = Executable(steps.predict, self._placement)
-        self._direct_inputs = signature.arrays if self._placement.mesh is None else None
+        # The jitted function of the last prediction from JAX arrays, and the form of its inputs.
+        self._direct: Any = None
+        self._array_type: type | None = None
+        self._array_count: int | None = None
+        self._one_array: type | None = None
         self._stages = Stages(steps, donate)
         self._runner = Runner(steps, budget)
         if targets is not None:
@@ -165,28 +168,40 @@ class Program:
 
     def predict(self, state: State, inputs: Any, mutable: str | Sequence[str] = ()) -> Any:
         """The outputs in test mode. With `mutable` collections it returns `outputs, state`."""
-        # For a small model the checks below would take a third of the call. JAX arrays on one
-        # device need none of them, and each function called here costs a hundredth.
-        arguments = inputs if type(inputs) is tuple else (inputs,)
-        is_direct = len(arguments) == self._direct_inputs and type(state) is State and not mutable
-        for x in arguments:
-            is_direct = is_direct and isinstance(x, jax.Array)
-        if is_direct and find_top_trace(()) is NO_TRACE:
-            try:
-                jitted = self._predict.outermost.latest
-                return jitted(state.params, state.collections, arguments, state.key)
-            except OtherWorkspace:
-                pass
+        # The checks would take a third of a small model's call, so inputs of a form that has passed
+        # them go straight to JAX. Each Python call here would cost a fortieth.
+        try:
+            if type(state) is State and not mutable:
+                if type(inputs) is self._one_array:
+                    return self._direct(state.params, state.collections, state.key, inputs)
+                if type(inputs) is tuple and len(inputs) == self._array_count:
+                    for x in inputs:
+                        if type(x) is not self._array_type:
+                            break
+                    else:
+                        return self._direct(state.params, state.collections, state.key, *inputs)
+        except (OtherWorkspace, ValueError):
+            # Inside a trace JAX refuses compiler options. Any other error is raised again below.
+            pass
+        return self._checked_predict(state, inputs, mutable)
 
+    def _checked_predict(self, state: State, inputs: Any, mutable: str | Sequence[str]) -> Any:
         mutable = (mutable,) if isinstance(mutable, str) else tuple(mutable)
         if mutable and (unknown := set(mutable) - set(state.collections)):
             raise ValueError(f"The state has {list(state.collections)}, not {sorted(unknown)}.")
         state, inputs = self._placed(state, self._signature.arguments(inputs))
-        args = state.params, state.collections, inputs, state.key
-        if not mutable:
-            return self._predict(*args)
-        outputs, changed = self._run(*args, False, mutable)
-        return outputs, state.replace(collections=state.collections | changed)
+        if mutable:
+            outputs, changed = self._run(
+                state.params, state.collections, inputs, state.key, False, mutable
+            )
+            return outputs, state.replace(collections=state.collections | changed)
+        outputs = self._predict(state.params, state.collections, state.key, *inputs)
+        is_direct = self._signature.arrays and self._placement.mesh is None and not is_tracing()
+        if is_direct and isinstance(inputs[0], jax.Array):
+            self._direct = self._predict.outermost.latest
+            self._array_type, self._array_count = type(inputs[0]), len(inputs)
+            self._one_array = self._array_type if len(inputs) == 1 else None
+        return outputs
 
     def apply(
         self,
@@ -317,7 +332,7 @@ class Program:
         """The step for the example inputs, or `predict` without an optimizer, as JAX sees it."""
         state, batch = self._example.state, self._example.batch
         if self._steps.updater is None:
-            return self._predict.lower(state.params, state.collections, batch[0], state.key)
+            return self._predict.lower(state.params, state.collections, state.key, *batch[0])
         self._example.require_targets()
         return self._step.plan(state, batch).executable.lower(state, batch)
 

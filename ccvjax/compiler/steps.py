@@ -73,7 +73,7 @@ class Steps:
         changed = {name: collections[name] for name in mutable}
         return self.placement.returned((outputs, changed), inputs)
 
-    def predict(self, params: Any, collections: Any, inputs: Any, key: Array) -> Any:
+    def predict(self, params: Any, collections: Any, key: Array, *inputs: Any) -> Any:
         return self.run(params, collections, inputs, key, False, ())[0]
 
     def test(self, state: State, batch: Batch) -> Terms:

@@ -79,6 +79,21 @@ def test_methods_work_under_jit_and_new_shapes_keep_the_state(plain):
     assert program.predict(state, X[:5]).shape == (5, 3)
 
 
+def test_predict_keeps_its_checks_once_it_has_seen_jax_arrays():
+    a, b = jnp.int32([3, 4]), jnp.int32([1, 1])
+    program = cx.compile(lambda a, b: a - b, a, b)
+    state = program.init(KEY)
+    for _ in range(2):
+        assert program.predict(state, (a, b)).tolist() == [2, 3]
+    assert jax.jit(lambda: program.predict(state, (b, a)))().tolist() == [-2, -3]
+    with pytest.raises(ValueError, match="does not fit int32"):
+        program.predict(state, (a, np.int64([2**40, 0])))
+    with pytest.raises(ValueError, match="Pass several inputs as a tuple"):
+        program.predict(state, a)
+    with pytest.raises(TypeError, match="Expected a State"):
+        program.predict(state.variables, (a, b))
+
+
 def test_shapes_that_keep_changing_warn_once():
     program, state = started(jnp.tanh, X)
     with pytest.warns(UserWarning, match="set of input shapes") as caught:
