@@ -3,9 +3,10 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Int, Shaped
 
+from ccvjax import context
 from ccvjax.layers.base import Layer
 from ccvjax.layers.operands import axis_of
-from ccvjax.ops.sorting import stable_order, take
+from ccvjax.ops.sorting import compacted, stable_order, take
 
 __all__ = ["Sort", "UniqueConsecutive"]
 
@@ -48,11 +49,18 @@ class UniqueConsecutive(Layer):
                 raise TypeError("The input needs a type that holds -1, such as int32.")
             x = x.astype(jnp.int32)
         slots = min(self.bincount or x.size, x.size)
-        places = jnp.arange(x.size, dtype=jnp.int32)
-        runs = jnp.cumsum(x != jnp.concatenate([x[:1], x[:-1]]), dtype=jnp.int32)
-        # A NaN at the start differs from itself, and is still run 0.
-        runs -= runs[:1]
-        starts = jnp.full(slots + 1, x.size, jnp.int32)
-        starts = starts.at[runs].min(places, mode="drop", wrap_negative_indices=False)
+        starts = _run_starts(x, slots + 1)
         values = x.at[starts[:-1]].get(mode="fill", fill_value=-1) if slots else x
         return values, jnp.diff(starts).astype(jnp.int32)
+
+
+def _run_starts(x: Array, slots: int) -> Int[Array, " slots"]:
+    """Unused slots hold the length of `x`."""
+    if context.platform() == "cpu" and isinstance(x.size, int) and x.size:
+        return compacted(jnp.concatenate([jnp.ones(1, bool), x[1:] != x[:-1]]), slots)
+    places = jnp.arange(x.size, dtype=jnp.int32)
+    runs = jnp.cumsum(x != jnp.concatenate([x[:1], x[:-1]]), dtype=jnp.int32)
+    # A NaN at the start differs from itself, and is still run 0.
+    runs -= runs[:1]
+    starts = jnp.full(slots, x.size, jnp.int32)
+    return starts.at[runs].min(places, mode="drop", wrap_negative_indices=False)

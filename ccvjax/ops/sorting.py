@@ -1,15 +1,17 @@
 """The order of the elements along an axis."""
 
-import math
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Int
+from jax.custom_batching import sequential_vmap
+from jaxtyping import Array, Bool, Int
 
 from ccvjax.ops.arrays import is_float, widen
 from ccvjax.ops.dispatch import Lowering, dispatch, unless_cpu
+from ccvjax.ops.loops import IN_RANGE, read, write
 from ccvjax.ops.sharding import varying_like
 
 Keys = Int[Array, "rows n"]
@@ -17,21 +19,23 @@ Keys = Int[Array, "rows n"]
 _FEWEST_ELEMENTS = 1024
 # Enough rows to fill a vector.
 NETWORK_ROWS = 8
-# Longer rows would need more than three passes.
-_LONGEST_ROW = 2**21
+# The bits of a digit. Long rows take three passes in place of four.
+_DIGIT, _WIDE_DIGIT = 8, 11
+# The network's time for each element grows with a row's length, and that of digits does not.
+_LONGEST_NETWORK = 1024
 
 
 def stable_order(x: Array, axis: int, descending: bool) -> Int[Array, "*shape"]:
     """The indices that sort `x` along `axis`. Ties keep their order, and NaN is the largest."""
     rows = jnp.moveaxis(lax.stop_gradient(x), axis, -1)
     n, is_known = rows.shape[-1], isinstance(x.size, int)
-    suits = is_known and x.size >= _FEWEST_ELEMENTS and 1 < n <= _LONGEST_ROW
-    has_many_rows = suits and x.size >= NETWORK_ROWS * n
+    suits = is_known and x.size >= _FEWEST_ELEMENTS and n > 1
+    has_many_rows = suits and x.size >= NETWORK_ROWS * n and n <= _LONGEST_NETWORK
 
     def tuned(rows: Array) -> Array:
         keys = as_ordered_integers(rows.reshape(-1, n))
         keys = ~keys if descending else keys
-        return (by_network(keys) if has_many_rows else _by_digits(keys)).reshape(rows.shape)
+        return (by_network if has_many_rows else by_digits)(keys).reshape(rows.shape)
 
     def reference(rows: Array) -> Array:
         return jnp.argsort(rows, descending=descending).astype(jnp.int32)
@@ -88,9 +92,7 @@ def by_network(keys: Keys) -> Keys:
     def exchange(state: tuple[Array, Array], mask: Array) -> tuple[tuple[Array, Array], None]:
         partners = jnp.where(places ^ mask < n, places ^ mask, places)
         (keys, order), is_lower = state, (places < partners)[:, None]
-        their_keys, their_order = (
-            x.at[partners].get(mode="promise_in_bounds", wrap_negative_indices=False) for x in state
-        )
+        their_keys, their_order = (x.at[partners].get(**IN_RANGE) for x in state)
         is_ahead = (their_keys < keys) | ((their_keys == keys) & (their_order < order))
         keys = jnp.where(is_lower, jnp.minimum(keys, their_keys), jnp.maximum(keys, their_keys))
         return (keys, jnp.where(is_ahead == is_lower, their_order, order)), None
@@ -99,19 +101,47 @@ def by_network(keys: Keys) -> Keys:
     return lax.scan(exchange, start, jnp.array(masks, jnp.int32))[0][1].T
 
 
-def _by_digits(keys: Keys) -> Keys:
-    """Sorts words that hold a digit of the key and a place, from the lowest digit up.
+@sequential_vmap
+@jax.jit
+def by_digits(keys: Keys) -> Keys:
+    """A radix sort of all rows, from the lowest digit up: the ascending order of every row."""
+    rows, n = keys.shape
+    bits = _WIDE_DIGIT if n >= 2 << _WIDE_DIGIT else _DIGIT
+    unsigned = keys.view(jnp.uint32) ^ np.uint32(2**31)
 
-    XLA sorts one array of integers five times as fast as keys that carry indices along.
-    """
-    n = keys.shape[1]
-    place_bits = (n - 1).bit_length()
-    digit_bits = 32 - place_bits
-    unsigned, places = keys.view(jnp.uint32) ^ np.uint32(2**31), jnp.arange(n, dtype=jnp.uint32)
-    order = None
-    for digit in range(math.ceil(32 / digit_bits)):
-        current = unsigned if order is None else take(unsigned, order)
-        words = lax.sort(current >> digit * digit_bits << place_bits | places, is_stable=False)
-        moves = (words & (1 << place_bits) - 1).astype(jnp.int32)
-        order = moves if order is None else take(order, moves)
-    return order  # type: ignore[return-value]
+    def by_digit(order: Keys, shift: Array) -> tuple[Keys, None]:
+        digits = (take(unsigned, order) >> shift & (1 << bits) - 1).astype(jnp.int32)
+        bins = (digits + (jnp.arange(rows, dtype=jnp.int32)[:, None] << bits)).ravel()
+        counts = jnp.zeros(rows << bits, jnp.int32).at[bins].add(1, **IN_RANGE)
+        return _dealt(order.ravel(), bins, counts.cumsum() - counts).reshape(rows, n), None
+
+    start = varying_like(lax.broadcasted_iota(jnp.int32, keys.shape, 1), keys)
+    return lax.scan(by_digit, start, jnp.arange(0, 32, bits, dtype=jnp.uint32))[0]
+
+
+def _dealt(values: Array, bins: Array, starts: Array) -> Array:
+    """`values`, each moved to the next free place of its bin."""
+
+    def deal(i: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        dealt, free, place = state
+        free = write(free, place + 1, read(bins, i))
+        return write(dealt, read(values, i), place), free, read(free, read(bins, i + 1))
+
+    state = jnp.zeros_like(values), starts, read(starts, bins[0])
+    return lax.fori_loop(0, len(values), deal, state)[0]
+
+
+def compacted(keep: Bool[Array, " n"], slots: int) -> Int[Array, " slots"]:
+    """The first `slots` indices where `keep` holds. Unused slots hold `n`. For a CPU."""
+
+    return sequential_vmap(jax.jit(functools.partial(_compacted, slots=slots)))(keep)
+
+
+def _compacted(keep: Array, slots: int) -> Array:
+    def append(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        # Each index is written, and stays if the count moves on. The spare slot takes the rest.
+        return write(state[0], i, state[1]), state[1] + read(keep, i)
+
+    start = varying_like((jnp.zeros(slots + 1, jnp.int32), jnp.int32(0)), keep)
+    places, count = lax.fori_loop(jnp.int32(0), len(keep), append, start)
+    return jnp.where(jnp.arange(slots) < count, places[:slots], len(keep))

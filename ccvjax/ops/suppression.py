@@ -14,6 +14,7 @@ from ccvjax import context
 from ccvjax.ops.arrays import as_array, as_float, describe, widen
 from ccvjax.ops.dispatch import Lowering, dispatch
 from ccvjax.ops.sharding import varying_like
+from ccvjax.ops.sorting import by_digits
 
 __all__ = ["nms"]
 
@@ -42,6 +43,7 @@ class Progress(NamedTuple):
 
 
 Clash = Callable[[Boxes, Boxes], Bool[Array, "..."]]
+Sort = Callable[[Array], Array]
 
 
 def nms(
@@ -175,22 +177,32 @@ def _picks(start: Progress, boxes: Boxes, clash: Clash) -> Array:
 def _picks_then_blocks(start: Progress, boxes: Boxes, clash: Clash) -> Array:
     """Sorts only if boxes are left after the first few picks."""
     ranks, boxes = jax.tree.map(lambda x: jnp.pad(x, (0, -len(x) % RUN)), (start.ranks, boxes))
-    picks = min(len(start.chosen), PICKS_BEFORE_SORTING)
+    picks = min(len(start.chosen), PICKS_BEFORE_SORTING, len(ranks) // 16)
     progress = _pick(start._replace(ranks=ranks), boxes, clash, picks, _argmax_by_runs)
     if picks == len(start.chosen):
         return progress.chosen
     return lax.cond(
         progress.ranks.any(),
-        lambda: _blocks(progress, boxes, clash, CPU_BLOCK),
+        lambda: _blocks(progress, boxes, clash, CPU_BLOCK, _by_digits),
         lambda: progress.chosen,
     )
 
 
-def _blocks(progress: Progress, boxes: Boxes, clash: Clash, size: int) -> Array:
+def _best_first(ranks: Array) -> Array:
+    return jnp.argsort(~ranks).astype(jnp.int32)
+
+
+def _by_digits(ranks: Array) -> Array:
+    if ranks.dtype != jnp.uint32:
+        return _best_first(ranks)
+    return by_digits((ranks ^ jnp.uint32(2**31 - 1)).view(jnp.int32)[None])[0]
+
+
+def _blocks(progress: Progress, boxes: Boxes, clash: Clash, size: int, sort: Sort) -> Array:
     """Goes down the sorted boxes `size` at a time, comparing them with survivors alone."""
     chosen, earlier, ranks = progress
     slots, size = len(chosen), min(size, len(ranks))
-    order = jnp.pad(jnp.argsort(~ranks).astype(jnp.int32), (0, -len(ranks) % size))
+    order = jnp.pad(sort(ranks), (0, -len(ranks) % size))
     candidates = (ranks > 0).sum()
     lane = jnp.arange(size, dtype=jnp.int32)
 
@@ -218,7 +230,7 @@ def _blocks(progress: Progress, boxes: Boxes, clash: Clash, size: int) -> Array:
     return lax.while_loop(lambda s: (s[0] < candidates) & (s[2] < slots), next_block, state)[1]
 
 
-_blocks_on_device = functools.partial(_blocks, size=DEVICE_BLOCK)
+_blocks_on_device = functools.partial(_blocks, size=DEVICE_BLOCK, sort=_best_first)
 
 
 def _settle(alive: Bool[Array, " box"], beats: Bool[Array, "box box"]) -> Bool[Array, " box"]:

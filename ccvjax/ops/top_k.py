@@ -14,6 +14,7 @@ from ccvjax.ops.sharding import varying_like
 from ccvjax.ops.sorting import (
     NETWORK_ROWS,
     as_ordered_integers,
+    by_digits,
     by_network,
     canonical,
     flip_negatives,
@@ -69,12 +70,17 @@ def _fastest(rows: int, n: int, count: int) -> Callable[[Rows, int, bool], Indic
     heap = rows * (1.2 * n + 7 * math.log2(count) * count * (1 + math.log(n / count)))
     insertion = n * (500 + 0.2 * rows * count)
     network = 0.2 * max(rows, 4 * NETWORK_ROWS) * n * math.log2(2 * n) ** 2 + 20_000
-    costs = {_by_heap: heap, _by_insertion: insertion, _by_sorting: network}
+    digits = rows * (22 * n + 2000) + 20_000
+    costs = {_by_heap: heap, _by_insertion: insertion, _by_sorting: network, _by_digits: digits}
     return min(costs, key=costs.__getitem__)
 
 
 def _by_sorting(x: Rows, count: int, descending: bool) -> Indices:
     return by_network(~_ranks(x, descending))[:, :count]
+
+
+def _by_digits(x: Rows, count: int, descending: bool) -> Indices:
+    return by_digits(~_ranks(x, descending))[:, :count]
 
 
 def _by_heap(x: Array, count: int, descending: bool) -> Array:

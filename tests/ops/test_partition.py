@@ -23,6 +23,7 @@ def expected_indices(x, kth, descending):
         (700, 13, 4, "by insertion"),
         (6, 70_001, 5, "by groups"),
         (40, 200, 150, "by sorting"),
+        (5, 4500, 4000, "by digits"),
     ],
 )
 def test_ties_go_to_the_lower_index_and_nan_comes_first(rows, n, kth, lowering, descending):

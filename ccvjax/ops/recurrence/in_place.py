@@ -16,14 +16,10 @@ from jaxtyping import Array
 
 from ccvjax.ops.arrays import narrow
 from ccvjax.ops.derivatives import Args, with_gradient
+from ccvjax.ops.loops import read, write
 from ccvjax.ops.products import summed_outer_products, transposed, wide_matmul
 from ccvjax.ops.recurrence.reference import by_step
 from ccvjax.ops.sharding import varying_like
-
-_read = functools.partial(
-    lax.dynamic_index_in_dim, axis=0, keepdims=False, allow_negative_indices=False
-)
-_write = functools.partial(lax.dynamic_update_index_in_dim, axis=0, allow_negative_indices=False)
 
 
 def in_place(reverse: bool) -> Callable[..., Any]:
@@ -49,12 +45,12 @@ def _forward(*args: Any, reverse: bool, keeps_gates: bool = True) -> tuple[Any, 
         gates, cells, y, h, c = carry
         t = steps - 1 - count if reverse else count
         active = jnp.tanh(
-            (_read(gates, t) + wide_matmul(narrow(h, x.dtype), hidden_kernel) + bias) * half
+            (read(gates, t) + wide_matmul(narrow(h, x.dtype), hidden_kernel) + bias) * half
         )
         active = _where_real(real, t, active * half + (1 - half), idle)
         if keeps_gates:
-            gates, cells = _write(gates, active, t), _write(cells, c, t)
-            active = _read(gates, t)
+            gates, cells = write(gates, active, t), write(cells, c, t)
+            active = read(gates, t)
         i, f, g, o = jnp.split(active, 4, axis=1)
         c = f * c + i * g
         output = o * jnp.tanh(c)
@@ -64,7 +60,7 @@ def _forward(*args: Any, reverse: bool, keeps_gates: bool = True) -> tuple[Any, 
             output if projection is None else wide_matmul(output.astype(x.dtype), projection),
             h,
         )
-        return gates, cells, _write(y, h, t), h, c
+        return gates, cells, write(y, h, t), h, c
 
     gates = wide_matmul(x.swapaxes(0, 1), input_kernel)
     # XLA would convert a whole bfloat16 buffer for each write to it.
@@ -87,11 +83,11 @@ def _backward(args: Args, residuals: Any, cotangent: Any, *, reverse: bool) -> A
         gates, dy, current, dh, dc = carry
         t = time(count)
         i, f, g, o = jnp.split(current, 4, axis=1)
-        earlier = _read(cells, t)
+        earlier = read(cells, t)
         squashed = jnp.tanh(f * earlier + i * g)
-        dh = d_output = dh + _read(dy, t)
+        dh = d_output = dh + read(dy, t)
         if projection is not None:
-            dy, d_output = _write(dy, dh, t), wide_matmul(dh.astype(x.dtype), projection.T)
+            dy, d_output = write(dy, dh, t), wide_matmul(dh.astype(x.dtype), projection.T)
         dc = dc + d_output * o * (1 - squashed * squashed)
         each = [
             dc * g * i * (1 - i),
@@ -100,12 +96,12 @@ def _backward(args: Args, residuals: Any, cotangent: Any, *, reverse: bool) -> A
             d_output * squashed * o * (1 - o),
         ]
         d_gates = jnp.concatenate(each, axis=1)
-        gates = _write(gates, d_gates, t)
+        gates = write(gates, d_gates, t)
         dh = _where_real(real, t, wide_matmul(narrow(d_gates, x.dtype), back), dh)
         # Reading ahead, after the write, is what lets XLA update the buffer without a copy.
-        return gates, dy, _read(gates, time(count + 1)), dh, dc * f
+        return gates, dy, read(gates, time(count + 1)), dh, dc * f
 
-    first = varying_like((gates, dy, _read(gates, time(0)), *cotangent[1:]), args, cotangent)
+    first = varying_like((gates, dy, read(gates, time(0)), *cotangent[1:]), args, cotangent)
     d_gates, dy, _, dh, dc = lax.fori_loop(0, steps, step, first)
     d_projection = None
     if projection is not None:
@@ -129,4 +125,4 @@ def _backward(args: Args, residuals: Any, cotangent: Any, *, reverse: bool) -> A
 
 
 def _where_real(real: Array | None, t: Array, value: Array, otherwise: Any) -> Array:
-    return value if real is None else jnp.where(_read(real.T, t)[:, None], value, otherwise)
+    return value if real is None else jnp.where(read(real.T, t)[:, None], value, otherwise)
