@@ -134,10 +134,13 @@ def test_decoding_from_a_cache(queries, keys):
     decode = jax.jit(functools.partial(ops.attention, backend="xla", **options))
     for offset in (keys - 9, 4):
         q_offset = np.int32([offset, 2])
-        expected, _ = by_hand(q, k, v, np.zeros((2, queries, 4, 5)), q_offset=q_offset, **options)
+        g = normal(5, 2, queries, 4, 5)
+        expected, gradients = by_hand(q, k, v, g, q_offset=q_offset, **options)
         assert_close(decode(q, k, v, q_offset=q_offset), expected)
         k[:, offset + queries :] = v[:, offset + queries :] = np.nan
         assert_close(decode(q, k, v, q_offset=q_offset), expected)
+    pulled = jax.jit(lambda *x: jax.vjp(functools.partial(decode, q_offset=q_offset), *x)[1](g))
+    assert_close(list(pulled(q, k, v)), list(gradients[:3]))
 
 
 @without_kernels

@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool
 
 from ccvjax.ops.arrays import widen
-from ccvjax.ops.attend.reference import softmax, visible_pairs
+from ccvjax.ops.attend.reference import has_padding, softmax, visible_pairs
 from ccvjax.ops.attend.tiled import in_memory, product
 from ccvjax.ops.attend.tiles import Run, cut, put, sweep
 from ccvjax.ops.sharding import varying_like
@@ -25,16 +25,22 @@ SPARSE = 0.4
 Visible = Bool[Array, "#batch #head query key"]
 
 
-@functools.partial(jax.jit, static_argnames="scale")
 def attend(*args: Any, scale: float) -> Array:
+    """A call that is differentiated keeps its few scores, as the reference does."""
+    function = jax.custom_jvp(functools.partial(_infer, scale=scale))
+    differentiated = functools.partial(_by_key_head, scale=scale)
+    function.defjvp(lambda primals, tangents: jax.jvp(differentiated, primals, tangents))
+    return function(*args)
+
+
+@functools.partial(jax.jit, static_argnames="scale")
+def _infer(*args: Any, scale: float) -> Array:
     """A NaN in the padding would reach the result in place, so blocks redo a call that has one."""
     q, k, v, sinks, bias, mask, pattern = args
     keys = k.shape[1]
     visible = visible_pairs(pattern, mask, bias, q.shape[1], keys)
 
-    def weigh(scores: Float[Array, "batch head query key"]) -> Array:
-        return softmax(scores * scale + (0 if bias is None else bias), visible, sinks)
-
+    weigh = functools.partial(_weights, scale, bias, visible, sinks)
     start, stop = span(visible.any((0, 1, 2)))
     # Outside a conditional, XLA would fuse the cache's update into each read, and copy the cache.
     undone = varying_like(jnp.full((*q.shape[:3], v.shape[3]), jnp.nan, q.dtype), q)
@@ -42,6 +48,32 @@ def attend(*args: Any, scale: float) -> Array:
     out = lax.cond(stop - start >= SPARSE * keys, in_place, lambda: undone)
     in_blocks = functools.partial(_in_blocks, q, k, v, weigh, visible, start, stop)
     return lax.cond(jnp.isfinite(out).all(), lambda: out, in_blocks)
+
+
+@functools.partial(jax.jit, static_argnames="scale")
+def _by_key_head(*args: Any, scale: float) -> Array:
+    """The reference, with no copy of a key head for each query head that shares it."""
+    q, k, v, sinks, bias, mask, pattern = args
+    (batch, queries, heads, depth), (_, keys, kv_heads, _) = q.shape, k.shape
+    dtype, hiding = q.dtype, (pattern, mask, bias, queries, keys)
+    visible, sees = visible_pairs(*hiding), jnp.ones((), bool)
+    q, k, v = widen(q), widen(k), widen(v)
+    if has_padding(*hiding):
+        sees, seen = (x.mT[..., None] for x in (visible.any(3), _seen(visible, kv_heads)))
+        q, k, v = jnp.where(sees, q, 0), jnp.where(seen, k, 0), jnp.where(seen, v, 0)
+    scores = jnp.einsum("bqhgd,bkhd->bhgqk", q.reshape(batch, queries, kv_heads, -1, depth), k)
+    weights = _weights(scale, bias, visible, sinks, scores.reshape(batch, heads, queries, keys))
+    out = jnp.einsum("bhgqk,bkhd->bqhgd", weights.reshape(scores.shape), v)
+    return jnp.where(sees, out.reshape(batch, queries, heads, -1), 0).astype(dtype)
+
+
+def _weights(scale: float, bias: Any, visible: Visible, sinks: Any, scores: Array) -> Array:
+    return softmax(scores * scale + (0 if bias is None else bias), visible, sinks)
+
+
+def _seen(visible: Visible, kv_heads: int) -> Bool[Array, "#batch #kv_head key"]:
+    batch, heads, _, keys = visible.shape
+    return visible.reshape(batch, min(heads, kv_heads), -1, keys).any(2)
 
 
 def _in_place(q: Array, k: Array, v: Array, weigh: Any) -> Array:
@@ -68,8 +100,7 @@ def _in_blocks(
     _, keys, kv_heads, value = v.shape
     matrices, size = batch * kv_heads, min(BLOCK, keys)
     rows = q.swapaxes(1, 2).reshape(matrices, -1, depth)
-    by_key_head = (len(visible), min(visible.shape[1], kv_heads), -1, keys)
-    seen = visible.reshape(by_key_head).any(2)
+    seen = _seen(visible, kv_heads)
 
     def over_blocks(step: Any, width: int) -> Array:
         zeros = varying_like(jnp.zeros((*rows.shape[:2], width), widen(q).dtype), q)

@@ -80,7 +80,7 @@ def lowerings(
         Lowering(
             "xla",
             "cache in place",
-            with_gradient(plain, forward, backward, inference=decode),
+            decode if settings["on_cpu"] else with_gradient(plain, forward, backward, decode),
             cannot=None if few_queries else "it is for a few queries and many keys",
             slower="the cache is small" if k.size <= SMALL_CACHE else unless_cpu(),
         ),
