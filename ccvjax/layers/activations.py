@@ -9,9 +9,9 @@ from jaxtyping import Array
 from ccvjax import context
 from ccvjax.layers.base import Layer
 from ccvjax.ops.arrays import as_float, narrow, widen
-from ccvjax.ops.elementary import softplus
+from ccvjax.ops.elementary import sigmoid, softplus
 from ccvjax.ops.normalize.entry import sorted_axes
-from ccvjax.ops.pointwise import gelu, swish, widely
+from ccvjax.ops.pointwise import gelu, swish, vectorised, vectorised_copy, widely
 
 __all__ = ["GELU", "LeakyReLU", "Sigmoid", "Softmax", "Softplus", "Swish", "SwishMul", "Tanh"]
 
@@ -46,14 +46,14 @@ class Sigmoid(Layer):
 
     def forward(self, x: Array) -> Array:
         x = as_float(x)
-        return context.note_origin(widely(jax.nn.sigmoid, x), SigmoidOf(x))
+        return context.note_origin(widely(sigmoid, x), SigmoidOf(x))
 
 
 class Tanh(Layer):
     """The hyperbolic tangent."""
 
     def forward(self, x: Array) -> Array:
-        return widely(jnp.tanh, as_float(x))
+        return vectorised(widely(jnp.tanh, as_float(x)))
 
 
 class Softplus(Layer):
@@ -116,5 +116,14 @@ class Softmax(Layer):
     def forward(self, x: Array) -> Array:
         x = as_float(x)
         axes = sorted_axes(self.axis, x.ndim)
-        y = narrow(jax.nn.softmax(widen(x), axes), x.dtype)
+        y = _softmax(x, axes)
         return context.note_origin(y, SoftmaxOf(x)) if axes == (x.ndim - 1,) else y
+
+
+def _softmax(x: Array, axes: tuple[int, ...]) -> Array:
+    if context.platform() == "cpu" and x.shape[:1] == (1,) and 0 not in axes:
+        # jax 0.10 sums a product slowly under a leading axis of size 1, as the gradient must.
+        return _softmax(x[0], tuple(axis - 1 for axis in axes))[None]
+    y = jax.nn.softmax(widen(x), axes)
+    # Transposed, the copy speeds up the widening of the gradient.
+    return y if y.dtype == x.dtype else narrow(vectorised_copy(y), x.dtype)

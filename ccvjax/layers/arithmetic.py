@@ -5,10 +5,12 @@ import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from ccvjax import context
 from ccvjax.layers.base import Layer
 from ccvjax.layers.operands import (
     operands,
@@ -20,7 +22,7 @@ from ccvjax.layers.operands import (
 from ccvjax.ops.arrays import as_float, is_float
 from ccvjax.ops.elementary import power, sine
 from ccvjax.ops.matmul import matmul
-from ccvjax.ops.pointwise import vectorised
+from ccvjax.ops.pointwise import vectorised, vectorised_copy
 
 __all__ = [
     "Add",
@@ -46,6 +48,12 @@ def _broadcast(function: Callable[..., Array], a: Array, b: Array) -> Array:
     require_broadcast(jnp.shape(a), jnp.shape(b))
     y = rounded_once(function, a, b)
     return vectorised(y) if jnp.shape(a) == jnp.shape(b) else y
+
+
+def _spread(x: Array, other: Array) -> Array:
+    shape = jnp.broadcast_shapes(x.shape, other.shape)
+    is_whole = x.shape == shape or context.platform() != "cpu"
+    return x if is_whole else vectorised_copy(jnp.broadcast_to(x, shape))
 
 
 class Sum(Layer):
@@ -79,7 +87,16 @@ class Mul(Layer):
         self.require_finite("p")
 
     def forward(self, a: Array, b: Array) -> Array:
-        return _broadcast(lambda a, b: self.p * a * b, a, b)
+        is_narrow = jnp.result_type(a, b).itemsize < 4
+
+        def product(a: Array, b: Array) -> Array:
+            if a.shape != b.shape and (is_narrow or jax.__version_info__ < (0, 12)):
+                # The gradient of the smaller side then sums one array. A CPU would copy both
+                # factors to widen them, and jax 0.10 is slow on a single example's product.
+                a, b = _spread(a, b), _spread(b, a)
+            return self.p * a * b
+
+        return _broadcast(product, a, b)
 
 
 class ScalarMul(Layer):
@@ -102,28 +119,28 @@ class Div(Layer):
     def forward(self, *inputs: Any) -> Array:
         arrays = operands(inputs, 1 if self.reciprocal else 2)
         require_equal_shapes(*arrays)
-        return (1 if self.reciprocal else arrays[0]) / arrays[-1]
+        return 1 / arrays[0] if self.reciprocal else vectorised_copy(arrays[0] / arrays[1])
 
 
 class Sqrt(Layer):
     """`√x`, with no epsilon."""
 
     def forward(self, x: Array) -> Array:
-        return jnp.sqrt(x)
+        return vectorised(jnp.sqrt(x))
 
 
 class Exp(Layer):
     """`eˣ`."""
 
     def forward(self, x: Array) -> Array:
-        return jnp.exp(x)
+        return vectorised(jnp.exp(x))
 
 
 class Log(Layer):
     """`ln x`, with no epsilon."""
 
     def forward(self, x: Array) -> Array:
-        return jnp.log(x)
+        return vectorised(jnp.log(x))
 
 
 class Sin(Layer):

@@ -3,6 +3,7 @@
 import dataclasses
 import graphlib
 import heapq
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,9 @@ from ccvjax.layers.containers import Container, as_module, call, spread
 from ccvjax.layers.symbols import Input, Operator, Symbol, symbols_in
 
 __all__ = ["Model"]
+from ccvjax.ops.pointwise import vectorised
+
+_NOT_ELEMENTWISE = (operator.getitem, operator.matmul)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +76,8 @@ class Model(Container):
 
         for node in self.graph.nodes:
             if callable(node.function):
-                values.append(node.function(*fill(node.inputs)))
+                y = node.function(*fill(node.inputs))
+                values.append(y if node.function in _NOT_ELEMENTWISE else vectorised(y))
                 continue
             layer = self.layers[node.function]
             arguments: list[Any] = []

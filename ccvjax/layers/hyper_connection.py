@@ -1,5 +1,6 @@
 """Mixing of several residual streams."""
 
+import functools
 from typing import Any, ClassVar
 
 import flax.linen as nn
@@ -9,13 +10,17 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from ccvjax import context
 from ccvjax.layers.base import Layer
 from ccvjax.layers.operands import operands
 from ccvjax.ops.arrays import describe, narrow, widen
+from ccvjax.ops.derivatives import with_tangent_of
 
 __all__ = ["HyperConnection"]
 
 _INPUT_COUNTS = {"split": 3, "reduce": 4, "expand": 4}
+# Up to this many, a CPU spends a batch of products on starting each of them.
+_FEW_STREAMS = 8
 
 
 class HyperConnection(Layer):
@@ -88,8 +93,23 @@ class HyperConnection(Layer):
         _require_shape("post", post, *batch, n)
         _require_shape("combination", combination, *batch, n * n)
         square = widen(combination).reshape(*batch, n, n)
-        mixed = jnp.matmul(square.mT, widen(residual), precision=lax.Precision.HIGHEST)
+        if context.platform() == "cpu" and n <= _FEW_STREAMS:
+            mixed = _mixed_in_one_loop(square, widen(residual))
+        else:
+            mixed = _mixed(square, widen(residual))
         return narrow(widen(post)[..., None] * block[..., None, :] + mixed, residual.dtype)
+
+
+def _mixed(square: Float[Array, "*batch n n"], streams: Float[Array, "*batch n width"]) -> Array:
+    return jnp.matmul(square.mT, streams, precision=lax.Precision.HIGHEST)
+
+
+def _unrolled(square: Array, streams: Array) -> Array:
+    terms = (square[..., j, :, None] * streams[..., j, None, :] for j in range(square.shape[-1]))
+    return functools.reduce(jnp.add, terms)
+
+
+_mixed_in_one_loop = with_tangent_of(_mixed, _unrolled)
 
 
 def _sinkhorn(

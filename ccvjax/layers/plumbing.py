@@ -11,6 +11,7 @@ from jaxtyping import Array
 from ccvjax.layers.base import Layer
 from ccvjax.layers.operands import operands
 from ccvjax.ops.arrays import as_array, checked_indices, is_float, narrow
+from ccvjax.ops.pointwise import vectorised_copy
 
 __all__ = ["Cast", "Contiguous", "Copy", "Debug", "Extract", "Identity", "Move", "Set"]
 
@@ -65,7 +66,8 @@ class Cast(Layer):
             raise ValueError(
                 "It needs either a dtype or a second input to take one from, not both."
             )
-        return narrow(x, others[-1].dtype if others else self.dtype)
+        dtype = others[-1].dtype if others else self.dtype
+        return narrow(x if x.dtype == dtype else vectorised_copy(x), dtype)
 
 
 class Set(Layer):

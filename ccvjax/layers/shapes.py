@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from ccvjax.layers.base import Layer
 from ccvjax.layers.operands import axis_of, operands
-from ccvjax.ops.views import strided_view
+from ccvjax.ops.views import padded, permuted, strided_view
 
 __all__ = ["Chunk", "Concat", "Pad", "Permute", "Reshape", "Transpose"]
 
@@ -119,7 +119,7 @@ class Pad(Layer):
         widths = list(zip(self.begin, self.end, strict=True))
         if x.ndim < len(widths):
             raise ValueError(f"The input needs at least the {len(widths)} axes that are padded.")
-        return jnp.pad(x, widths + [(0, 0)] * (x.ndim - len(widths)), self.mode)
+        return padded(x, widths, self.mode)
 
 
 class Permute(Layer):
@@ -135,7 +135,7 @@ class Permute(Layer):
     def forward(self, x: Array) -> Array:
         if x.ndim != len(self.axes):
             raise ValueError(f"The order {list(self.axes)} needs {len(self.axes)} axes.")
-        return x.transpose(self.axes)
+        return permuted(x, self.axes)
 
 
 class Transpose(Layer):

@@ -77,6 +77,13 @@ def with_gradient(
     return lambda *args: op(varying_like(args, args))
 
 
+def with_tangent_of(plain: Callable[..., Any], fast: Callable[..., Any]) -> Callable[..., Any]:
+    """`fast`, with the derivatives of `plain`, which it equals. Forward mode works too."""
+    function = jax.custom_jvp(fast)
+    function.defjvp(lambda xs, tangents: (function(*xs), jax.jvp(plain, xs, tangents)[1]))
+    return function
+
+
 def _gradients_for(args: Any, gradients: Any) -> Any:
     """One gradient of the right type for each floating-point leaf of `args`, None for the rest."""
 

@@ -1,4 +1,4 @@
-"""Functions that XLA's CPU back end computes one element at a time, in forms that fill vectors.
+"""Functions that XLA's CPU back end computes slowly, in short forms that fill vectors.
 
 Each is within a few units in the last place of float32. Other devices and float64 get JAX's own.
 """
@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array
 
@@ -17,10 +18,23 @@ from ccvjax.ops.arrays import is_float, narrow, widen
 
 # With fewer elements, a sine costs less than checking the size of its arguments.
 _FEWEST_ANGLES = 2048
+# XLA keeps its own sigmoid of fewer elements on one thread, and would wake another for a series.
+_FEWEST_SIGMOIDS = 2**16
 _LARGEST_ANGLE = 2.0**15
 # π / 2 in parts. The first three have 9 bits, so their products with a count of turns are exact.
 _EXACT_PARTS = (402 / 2**8, 507 / 2**20, 337 / 2**30)
 _QUARTER_TURN = (*_EXACT_PARTS, math.pi / 2 - sum(_EXACT_PARTS))
+
+# Minimax fits: eʳ for |r| ≤ ln 2 / 2, within 1e-7, and (Φ(x) − ½) / x as a quotient in x².
+_EXPONENTIAL = (1, 0.999999707, 0.499991483, 0.166676376, 0.0418980987, 0.00829028375)
+_NORMAL_ABOVE = (0.398942245, 0.033372699, 4.65087508e-3, 1.64325916e-4, 6.35999133e-6, 2.3386e-8)
+_NORMAL_BELOW = (1, 0.25031904, 0.0283789441, 1.85900517e-3, 7.24012527e-5, 1.21656678e-6)
+# Beyond this, Φ is within 4e-8 of 0 or 1.
+_NORMAL_REACH = 5.4
+# ln 2 in parts. The first has 9 bits.
+_LN2 = (355 / 2**9, math.log(2) - 355 / 2**9)
+# A sum with this is a whole number, and its lowest bits are a float's exponent.
+_ROUNDER = np.float32(1.5 * 2**23 + 127)
 
 
 def _is_slow(x: Array) -> bool:
@@ -66,6 +80,57 @@ def _sine(x: Array, quarters: int) -> Array:
 _sine.defjvp(lambda quarters, x, t: (_sine(x[0], quarters), t[0] * _sine(x[0], quarters + 1)))
 
 
+def _exp(x: Array) -> Array:
+    """`eˣ` for `x` from −88, which gives 0, to 88.3. From there to 89 it gives ∞."""
+    bits = (x * (1 / math.log(2)) + _ROUNDER).view(jnp.int32)
+    twos = (bits - _ROUNDER.view(np.int32)).astype(jnp.float32)
+    rest = x - twos * _LN2[0] - twos * _LN2[1]
+    return _series(rest, _EXPONENTIAL) * (bits << 23).view(jnp.float32)
+
+
+def _decay(x: Array) -> Array:
+    """`e⁻ˣ` for `x` above −89. A selection is one instruction, where `jnp.minimum` is several."""
+    return _exp(-jnp.where(x > 88, 88, x))
+
+
+def sigmoid(x: Array) -> Array:
+    """`1 / (1 + e⁻ˣ)`."""
+    is_large = isinstance(x.size, int) and x.size >= _FEWEST_SIGMOIDS
+    return _sigmoid(x) if _is_slow(x) and is_large and x.itemsize == 4 else jax.nn.sigmoid(x)
+
+
+@jax.custom_jvp
+@jax.jit
+def _sigmoid(x: Array) -> Array:
+    return 1 / (1 + _decay(jnp.where(x < -89, -89, x)))
+
+
+_sigmoid.defjvps(lambda t, y, _: t * (y * (1 - y)))
+
+
+def normal_cdf(x: Array) -> Array:
+    """`Φ(x)`, within 2e-7."""
+    return _normal_cdf(x) if x.dtype == jnp.float32 else jax.scipy.special.ndtr(x)
+
+
+@jax.custom_jvp
+@jax.jit
+def _normal_cdf(x: Array) -> Array:
+    square = x * x
+    fitted = 0.5 + x * _series(square, _NORMAL_ABOVE) / _series(square, _NORMAL_BELOW)
+    return jnp.where(square > _NORMAL_REACH**2, jnp.where(x > 0, 1, 0), fitted)
+
+
+@jax.custom_jvp
+@jax.jit
+def _normal_density(x: Array) -> Array:
+    return _decay(0.5 * (x * x)) * (2 * math.pi) ** -0.5
+
+
+_normal_cdf.defjvps(lambda t, _, x: t * _normal_density(x))
+_normal_density.defjvps(lambda t, y, x: t * (-x * y))
+
+
 def softplus(x: Array) -> Array:
     """`ln(1 + eˣ)`."""
     return narrow(_softplus(widen(x)), x.dtype) if _is_slow(x) else jax.nn.softplus(x)
@@ -75,13 +140,13 @@ def softplus(x: Array) -> Array:
 @jax.jit
 def _softplus(x: Array) -> Array:
     # ln(1 + u) is 2 · atanh(u / (2 + u)), and that quotient is at most a third.
-    small = jnp.exp(-abs(x))
+    small = _decay(abs(x))
     ratio = small / (1 + small / 2)
     terms = [1 / ((2 * i + 1) * 4**i) for i in range(7)]
     return jnp.maximum(x, 0) + ratio * _series(ratio * ratio, terms)
 
 
-_softplus.defjvps(lambda t, _, x: t * jax.nn.sigmoid(x))
+_softplus.defjvps(lambda t, _, x: t * sigmoid(x))
 
 
 def power(x: Array, exponent: float) -> Array:

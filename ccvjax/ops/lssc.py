@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, UInt16
 
+from ccvjax import context
 from ccvjax.ops.arrays import as_array, as_float, describe
 from ccvjax.ops.products import unfused
 
@@ -34,6 +35,11 @@ def lssc_compress(
     words_shape = _words_shape(x.shape, format)
     if format == "NHWC":
         return _compress(x).reshape(words_shape)
+    if context.platform() == "cpu":
+        # Each block becomes a channel, so that the blocks fill the vectors.
+        blocks = jnp.moveaxis(_blocks(x[..., None]), (-4, -2), (0, 1))
+        blocks = blocks.reshape(4, 4, math.prod(words_shape) // 4)
+        return unfused(_compress)(blocks)[0, 0].T.reshape(words_shape)
     # With the planes last, they fill the vectors.
     planes = x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:]).transpose(1, 2, 0)
     return jnp.moveaxis(unfused(_compress)(planes), -1, 0).reshape(words_shape)
@@ -77,7 +83,10 @@ def lssc_decompress(
         )
     *batch, height, width, channels = shape if format == "NHWC" else (*shape, 1)
     rows, columns = -(-height // 4), -(-width // 4)
-    *bounds, top, bottom = jnp.split(words.reshape(*batch, rows, 1, columns, 4, channels), 4, -2)
+    # A CPU vectorises a plane's loop only if it goes block by block.
+    by_block = channels == 1 and context.platform() == "cpu"
+    grid = (rows * columns, 1, 1) if by_block else (rows, 1, columns)
+    *bounds, top, bottom = jnp.split(words.reshape(*batch, *grid, 4, channels), 4, -2)
     low, high = (
         lax.bitcast_convert_type(bound, _checked_dtype(dtype)).astype(jnp.float32)
         for bound in bounds
@@ -85,6 +94,8 @@ def lssc_decompress(
     codes = jnp.concatenate([top >> _SHIFTS, bottom >> _SHIFTS], axis=-4) & 3
     share = codes.astype(jnp.float32) / 3
     image = (low * (1 - share) + high * share).astype(dtype)
+    if by_block:
+        image = image.reshape(*batch, rows, columns, 4, 4).swapaxes(-3, -2)
     image = image.reshape(*batch, 4 * rows, 4 * columns, channels)
     return image[..., :height, :width, :].reshape(shape)
 

@@ -32,7 +32,9 @@ def matmul(
     is_stack = a.ndim > 2 and a.shape[:-2] == b.shape[:-2]
     has_form = is_stack or (a.ndim > 1 and b.ndim == 2)
     if not (is_widened(a) and has_form and isinstance(a.size, int) and a.size and b.size):
-        return biased(a @ b.astype(a.dtype), bias)
+        is_one_row = a.shape[:-1] == (1,) and b.ndim == 2 and a.dtype == jnp.float32
+        product = _row_times if is_one_row and context.platform() == "cpu" else jnp.matmul
+        return biased(product(a, b.astype(a.dtype)), bias)
     has_few_rows = math.prod(a.shape[:-1]) < _ROWS_WORTH_A_COPY
     if has_few_rows and b.dtype == jnp.float32:
         y = a @ b
@@ -41,6 +43,14 @@ def matmul(
     else:
         y = _in_bfloat16(a, b, is_stack)
     return narrow(y if bias is None else y + bias.astype(y.dtype), a.dtype)
+
+
+# JAX's own gradient of the matrix is written out by columns, and then transposed.
+_row_times = jax.custom_jvp(lambda row, matrix: row @ matrix)
+_row_times.defjvps(
+    lambda tangent, _, row, matrix: tangent @ matrix,
+    lambda tangent, _, row, matrix: (row.T * tangent).sum(0, keepdims=True),
+)
 
 
 def biased(y: Array, bias: Array | None) -> Array:

@@ -11,8 +11,9 @@ from jax import lax
 from jaxtyping import Array
 
 from ccvjax import context
-from ccvjax.ops.arrays import narrow, widen
+from ccvjax.ops.arrays import is_float, narrow, widen
 from ccvjax.ops.dispatch import unless_gpu
+from ccvjax.ops.elementary import normal_cdf, sigmoid
 
 _LARGE_LOOP = 2**13
 
@@ -40,16 +41,32 @@ def _apart(function: Callable[..., Array]) -> Callable[..., Array]:
     return apart
 
 
-def vectorised(y: Array) -> Array:
-    """`y`, the result of elementwise steps that involve no constant.
+def vectorised_copy(y: Array) -> Array:
+    """`y`, next to a conversion, a division, a pad or a transpose.
 
-    Before jax 0.12, a CPU runs a loop without any broadcast at under half the speed.
+    A CPU runs such a loop at under half the speed unless it holds a broadcast. This one keeps every
+    bit. A product with 1 would be taken into a sum that follows, and slow that down.
     """
-    is_large = isinstance(y.size, int) and y.size >= _LARGE_LOOP
-    is_slow = context.platform() == "cpu" and jax.__version_info__ < (0, 12)
-    if not (is_slow and is_large and y.dtype == jnp.float32):
+    is_large = isinstance(y, jax.core.Tracer) and isinstance(y.size, int) and y.size >= _LARGE_LOOP
+    if not (is_large and is_float(y) and context.platform() == "cpu"):
         return y
-    return y * lax.optimization_barrier(jnp.ones((), y.dtype))
+    return _selected(y)
+
+
+@recomputed
+def _selected(y: Array) -> Array:
+    return lax.select(lax.optimization_barrier(jnp.ones((), bool)), y, jnp.zeros_like(y))
+
+
+def vectorised(y: Array) -> Array:
+    """`vectorised_copy` for elementwise steps that involve no constant, which jax 0.12 mended."""
+    is_slow = jax.__version_info__ < (0, 12) and getattr(y, "dtype", None) == jnp.float32
+    return vectorised_copy(y) if is_slow else y
+
+
+def widened_copy(x: Array) -> Array:
+    """`widen(x)` for an array that several sums read."""
+    return vectorised_copy(widen(x)) if x.dtype.itemsize < 4 else x
 
 
 class Activation(NamedTuple):
@@ -73,11 +90,14 @@ class Activated(NamedTuple):
 
 
 def gelu(x: Array, tanh: bool) -> Array:
-    return _activate(TANH_GELU if tanh else EXACT_GELU, x)
+    exact = EXACT_GELU
+    if context.platform() == "cpu":
+        exact = exact._replace(function=lambda x: x * normal_cdf(x))
+    return _activate(TANH_GELU if tanh else exact, x)
 
 
 def swish(x: Array, beta: float) -> Array:
-    return _activate(Activation(lambda x: x * jax.nn.sigmoid(beta * x), (beta / 2,)), x)
+    return _activate(Activation(lambda x: x * sigmoid(beta * x), (beta / 2,)), x)
 
 
 def _activate(activation: Activation, x: Array) -> Array:

@@ -1,10 +1,23 @@
-"""Strided views of an array's elements in row-major order."""
+"""Rearrangements of an array's elements."""
 
+import functools
+import math
 from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
+
+from ccvjax import context
+from ccvjax.ops.derivatives import with_tangent_of
+from ccvjax.ops.pointwise import vectorised_copy
+from ccvjax.ops.products import unfused, unfused_linear
+from ccvjax.ops.sharding import per_device
+
+# Elements that fill two vectors.
+_LONG_ROW = 16
+
+_flipped = unfused_linear(lambda halves: jnp.flip(halves, -2))
 
 
 def strided_view(x: Array, shape: Sequence[int], strides: Sequence[int], start: int) -> Array:
@@ -35,3 +48,42 @@ def strided_view(x: Array, shape: Sequence[int], strides: Sequence[int], start: 
         view = jnp.pad(view, [(0, 0)] * (view.ndim - 1) + [(0, size * stride - view.shape[-1])])
         view = view.reshape(*view.shape[:-1], size, stride)
     return view[..., position].transpose(np.argsort(order).tolist()).reshape(shape)
+
+
+def padded(x: Array, widths: Sequence[tuple[int, int]], mode: str) -> Array:
+    """`jnp.pad` of the leading axes."""
+    end = max((axis + 1 for axis, pair in enumerate(widths) if any(pair)), default=0)
+    has_rows = isinstance(x.size, int) and x.size and math.prod(x.shape[end:]) >= _LONG_ROW
+    if mode == "constant" or not (end and has_rows and context.platform() == "cpu"):
+        y = jnp.pad(x, [*widths, *[(0, 0)] * (x.ndim - len(widths))], mode)
+        return vectorised_copy(y) if mode == "constant" else y
+
+    def gather(x: Array) -> Array:
+        """One gather of whole rows, where `jnp.pad` would copy the array once for each axis."""
+        places = jnp.arange(math.prod(x.shape[:end])).reshape(x.shape[:end])
+        places = jnp.pad(places, widths[:end], mode)
+        rows = unfused(_rows_at)(x.reshape(-1, math.prod(x.shape[end:])), places.ravel())
+        return rows.reshape(*places.shape, *x.shape[end:])
+
+    return per_device(gather, (not any(widths[0]),))(x)
+
+
+def _rows_at(rows: Array, places: Array) -> Array:
+    return rows.at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def permuted(x: Array, axes: Sequence[int]) -> Array:
+    """`x.transpose(axes)`. XLA's own transpose is slow where a short last axis moves."""
+    is_short = x.ndim > 2 and isinstance(x.size, int) and 1 < x.shape[-1] <= 4
+    if not (is_short and axes[-1] % x.ndim != x.ndim - 1 and context.platform() == "cpu"):
+        return x.transpose(axes)
+    plain = functools.partial(jnp.transpose, axes=axes)
+    return with_tangent_of(plain, lambda x: vectorised_copy(plain(x)))(x)
+
+
+def swapped_halves(x: Array) -> Array:
+    """`x` with the halves of its last axis exchanged."""
+    half = x.shape[-1] // 2
+    if not (context.platform() == "cpu" and isinstance(half, int) and half >= _LONG_ROW):
+        return jnp.roll(x, half, axis=-1)
+    return _flipped(x.reshape(*x.shape[:-1], 2, half)).reshape(x.shape)

@@ -15,11 +15,12 @@ from ccvjax.layers.activations import SigmoidOf, SoftmaxOf
 from ccvjax.layers.dense import Projection
 from ccvjax.layers.reporting import Summable, Weighted
 from ccvjax.ops.arrays import as_array, as_float, describe, widen
+from ccvjax.ops.derivatives import with_tangent_of
 from ccvjax.ops.elementary import softplus
 from ccvjax.ops.extremes import apart
 from ccvjax.ops.head.entry import Head, has_many_logits
 from ccvjax.ops.labels import class_ids, is_dense, marked
-from ccvjax.ops.pointwise import vectorised
+from ccvjax.ops.pointwise import vectorised, widened_copy
 from ccvjax.ops.sorting import take
 
 __all__ = [
@@ -68,7 +69,7 @@ def _cross_entropy(
     head = context.origin_of(scores, Projection) if are_logits and not dense else None
     if head and has_many_logits(head.x, head.kernel):
         return _fused_with(head, labels, smoothing, ignore_index)
-    scores = widen(scores)
+    scores = widened_copy(scores) if are_logits else widen(scores)
     if dense:
         targets = widen(as_float(labels))
         counted = valid = jnp.ones(scores.shape[:-1], bool)
@@ -91,7 +92,7 @@ def _cross_entropy(
     if not are_logits:
         return _weighted(-_times_log(targets, scores).sum(-1), valid, counted)
     peak, log_total = _normaliser(scores)
-    values = _product(targets, peak[..., None] - scores).sum(-1) + log_total * targets.sum(-1)
+    values = _expected_gap(targets, peak, scores) + log_total * targets.sum(-1)
     return _weighted(values, valid, counted)
 
 
@@ -99,6 +100,22 @@ def _normaliser(logits: Array) -> tuple[Array, Array]:
     """Two terms that add up to `ln Σ exp(logits)`: the maximum, held constant, and the rest."""
     peak = apart(lax.stop_gradient(logits).max(-1))
     return peak, jnp.log(jnp.exp(logits - peak[..., None]).sum(-1))
+
+
+def _expected_gap(targets: Array, peak: Array, logits: Array) -> Array:
+    """`Σ target · (peak − logit)` for each row."""
+
+    def careful(targets: Array, peak: Array, logits: Array) -> Array:
+        return _product(targets, peak[..., None] - logits).sum(-1)
+
+    def hopeful(targets: Array, peak: Array, logits: Array) -> Array:
+        # One call of the CPU's kernel library, which cannot select. Only 0 · ∞ tells them apart.
+        # With its sign changed, the peak shares no broadcast that XLA would have to write out.
+        total = -(targets * (logits + apart(-peak)[..., None])).sum(-1)
+        return lax.cond(jnp.isnan(total).any(), careful, lambda *_: total, targets, peak, logits)
+
+    is_alone = context.platform() == "cpu" and context.current().mesh is None
+    return (with_tangent_of(careful, hopeful) if is_alone else careful)(targets, peak, logits)
 
 
 @jax.custom_jvp

@@ -8,6 +8,7 @@ from ccvjax import layers as L
 from tests.support.layers import gradient, run
 
 SQUARE = np.arange(16.0).reshape(4, 4)
+WIDTHS = [(0, 0), (2, 0), (1, 9), (0, 0)]
 
 
 def test_concat_skips_empty_inputs_whatever_their_rank():
@@ -73,3 +74,25 @@ def test_axes_may_be_negative():
 
     assert run(L.Permute((-1, 0, -2)), x).tolist() == np.einsum("abc->cab", x).tolist()
     assert run(L.Transpose(), x).tolist() == np.einsum("abc->acb", x).tolist()
+
+
+@pytest.mark.parametrize(
+    ("layer", "in_numpy"),
+    [
+        (L.Pad([0, 2, 1], [0, 0, 9], "reflect"), lambda x: np.pad(x, WIDTHS, "reflect")),
+        (L.Pad([0, 2, 1], [0, 0, 9], "edge"), lambda x: np.pad(x, WIDTHS, "edge")),
+        (L.RotateHalf(), lambda x: np.roll(x, 50, -1)),
+    ],
+)
+def test_long_rows_are_moved_whole_and_their_gradients_come_back(layer, in_numpy):
+    x = np.arange(2 * 7 * 6 * 100, dtype=np.float32).reshape(2, 7, 6, 100)
+
+    def both(x):
+        y, pull_back = jax.vjp(lambda x: layer.apply({}, x), x)
+        return y, pull_back(y)[0]
+
+    y, to_x = jax.jit(both)(x)
+
+    np.testing.assert_array_equal(y, in_numpy(x))
+    copies = np.bincount(in_numpy(x).astype(int).ravel()).reshape(x.shape)
+    np.testing.assert_array_equal(to_x, copies * x)

@@ -1,11 +1,14 @@
+import functools
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from ccvjax.ops.arrays import narrow
-from ccvjax.ops.elementary import power, sine, softplus
-from ccvjax.ops.extremes import place_of
+from ccvjax.ops.elementary import normal_cdf, power, sigmoid, sine, softplus
+from ccvjax.ops.extremes import extreme_of, place_of
 
 RANDOM = np.random.default_rng(0)
 
@@ -29,6 +32,24 @@ def test_softplus_keeps_its_relative_precision_in_both_tails():
     with np.errstate(invalid="ignore"):
         exact = np.logaddexp(0, np.float64(x)), 1 / (1 + np.exp(-np.float64(x)))
     np.testing.assert_allclose(value_and_slope(softplus, x), exact, rtol=5e-7)
+
+
+def test_sigmoid_keeps_its_relative_precision_and_saturates():
+    x = np.float32([-np.inf, np.inf, np.nan, 0, -88.5, -1e30, *np.linspace(-87, 95, 2**16)])
+    with np.errstate(over="ignore"):
+        exact = 1 / (1 + np.exp(-np.float64(x)))
+    y, slope = value_and_slope(sigmoid, x)
+    np.testing.assert_allclose(y, exact, rtol=4e-7, atol=1e-38)
+    np.testing.assert_allclose(slope, exact * (1 - exact), rtol=1e-6, atol=2e-7)
+
+
+def test_the_normal_distribution_and_two_derivatives():
+    x = np.float32([-1e30, 1e30, np.nan, 0, *np.linspace(-8, 8, 4001)])
+    density = np.exp(-(np.float64(x) ** 2) / 2) / math.sqrt(2 * math.pi)
+    exact = [math.erfc(-float(t) / math.sqrt(2)) / 2 for t in x], density, -x * density
+    (y, slope), (_, curvature) = value_and_slope(lambda x: value_and_slope(normal_cdf, x), x)
+    np.testing.assert_allclose((y, slope, curvature), exact, rtol=0, atol=2.5e-7)
+    assert y[:2].tolist() == [0, 1]
 
 
 @pytest.mark.parametrize("exponent", [1.7, 0.5, -2.3])
@@ -55,3 +76,17 @@ def test_the_first_extreme_or_nan_is_found_in_a_large_array(reduce, find, axis):
     x[3], x[:, 4], x[5, [7, 60]], x[[9, 50], 11] = -np.inf, np.inf, np.nan, np.nan
     found = jax.jit(lambda x: place_of(reduce, x, axis))(x)
     np.testing.assert_array_equal(found, find(x, axis, keepdims=True))
+
+
+@pytest.mark.parametrize(("reduce", "axes"), [(jnp.max, (1,)), (jnp.min, (0, 2))])
+def test_a_large_extreme_keeps_nan_and_ties_share_its_tangent(reduce, axes):
+    x, t = np.float32(RANDOM.integers(-99, 99, (2, 3, 523, 67)))
+    x[0, 0, 0] = x[2, -1, -1] = x[1, 300, 5] = np.nan
+    x[0, 7], x[1, :, 9] = np.inf, -np.inf
+    extreme = functools.partial(extreme_of, reduce, axis=axes, keepdims=False)
+    y, slope = jax.jit(lambda x, t: jax.jvp(extreme, (x,), (t,)))(x, t)
+    exact = getattr(np, reduce.__name__)(x, axes, keepdims=True)
+    np.testing.assert_array_equal(y, exact.squeeze(axes))
+    with np.errstate(invalid="ignore"):
+        shared = (t * (x == exact)).sum(axes) / (x == exact).sum(axes)
+    np.testing.assert_allclose(slope, shared, rtol=1e-6)
