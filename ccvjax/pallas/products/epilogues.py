@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from ccvjax.pallas.products.hopper import TILE, Ref, Tile, covered, product
+from ccvjax.pallas.products.hopper import TILE, Ref, Tile, column_sums, covered, product
 
 # The coefficients of the activation `x · (1 + tanh(a·x + b·x³ + …)) / 2`.
 Series = tuple[float, ...]
@@ -46,12 +46,12 @@ def through_activation(
 
     def epilogue(tile: Tile, to_hidden: Ref, active: Ref, sums: Ref) -> None:
         for column in zip(*tile.chunks, strict=True):
-            gradients = []
+            totals = []
             for chunk in column:
                 y, slope = value_and_slope(series, chunk.beside[...].astype(jnp.float32))
-                gradients.append(chunk.value * slope)
-                tile.store(chunk, (to_hidden, gradients[-1]), in_place=(active, y))
-            sums[tile.down, chunk.columns] = functools.reduce(jnp.add, gradients).sum(0)
+                stored = tile.store(chunk, (to_hidden, chunk.value * slope), in_place=(active, y))
+                totals.append(column_sums(stored))
+            sums[tile.down, chunk.columns] = functools.reduce(jnp.add, totals)
 
     rows, columns = covered(*hidden.shape)
     result = jax.ShapeDtypeStruct(hidden.shape, hidden.dtype)
@@ -123,9 +123,9 @@ def value_and_slope(series: Series, x: Array) -> tuple[Array, Array]:
         return functools.reduce(lambda total, term: total * square + term, reversed(terms))
 
     square = x * x
-    t = jnp.tanh(x * of_square(series))
-    gate, steepness = 0.5 + 0.5 * t, of_square([(n + 0.5) * a for n, a in enumerate(series)])
-    return x * gate, gate + x * (1 - t * t) * steepness
+    gate = 0.5 + 0.5 * jnp.tanh(x * of_square(series))
+    y, steepness = x * gate, of_square([(4 * n + 2) * a for n, a in enumerate(series)])
+    return y, gate + (y - y * gate) * steepness
 
 
 def _padded(vector: Array, length: int, fill: float = 0) -> Array:

@@ -59,8 +59,11 @@ class Tile:
     chunks: list[list[Chunk]]
     _buffers: Iterator[Ref]
 
-    def store(self, chunk: Chunk, *results: tuple[Ref, Array], in_place: Any = None) -> None:
-        """Writes each `(array, value)`. One more, `in_place`, goes out through `chunk.beside`."""
+    def store(self, chunk: Chunk, *results: tuple[Ref, Array], in_place: Any = None) -> Ref:
+        """Writes each `(array, value)`. One more, `in_place`, goes out through `chunk.beside`.
+
+        It gives the first value in shared memory, which stays there until the next store.
+        """
         # The buffers of the store before this one may still be on their way out.
         plgpu.wait_smem_to_gmem(1, wait_read_only=True)
         staged = [(next(self._buffers), *result) for result in results]
@@ -72,6 +75,18 @@ class Tile:
             target = array.at[chunk.rows, chunk.columns]
             plgpu.copy_smem_to_gmem(buffer, target, commit_group=False)
         plgpu.commit_smem_to_gmem_group()
+        return staged[0][0]
+
+
+def column_sums(stored: Ref) -> Array:
+    """Of a chunk in shared memory, where each warp reads whole columns.
+
+    A sum across warps would go through scratch memory that all warpgroups of a block share.
+    """
+    # Four warps across, and in each four lanes down and eight across. No two meet in a bank.
+    tiling = plgpu.Tiling(((8, CHUNK), (2, CHUNK // 4), (2,)))
+    layout = plgpu.Layout.TILED(tiling, warp_dims=(-4,), lane_dims=(-5, -2), vector_dim=-1)
+    return plgpu.load(stored, layout=layout, optimized=False).astype(jnp.float32).sum(0)  # type: ignore[call-arg]
 
 
 def product(
@@ -217,7 +232,7 @@ def product(
         num_threads=_MULTIPLIERS + 1,
         thread_name="role",
         kernel_name=name,
-        compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=1024),
+        compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
     )(left, right, beside, None if wanted is None else wanted.astype(jnp.int32)[None], *extras)
 
 
