@@ -5,14 +5,14 @@ import math
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from ccvjax.layers.base import Layer, fan_in_uniform, uniform
 from ccvjax.layers.reporting import add_loss
 from ccvjax.ops.arrays import as_array, describe, widen
+from ccvjax.ops.segmented.choices import count_choices, likeliest
 from ccvjax.ops.segmented.entry import checked_clamp, segmented_matmul, segmented_swiglu
-from ccvjax.ops.segmented.routing import count_choices, run_experts
+from ccvjax.ops.segmented.routing import run_experts
 from ccvjax.ops.sharding import per_device
 
 __all__ = ["MixtureOfExperts", "SegmentedDense", "SegmentedSwiGLU"]
@@ -144,7 +144,7 @@ class MixtureOfExperts(Layer):
         ) -> tuple[Array, Array, Array]:
             tokens = tokens if mask is None else jnp.where(mask, tokens, 0)
             probabilities = jax.nn.softmax(widen(tokens) @ router)
-            weights, chosen = lax.top_k(probabilities, self.top_k)
+            weights, chosen = likeliest(probabilities, self.top_k)
             if self.renormalize:
                 weights /= weights.sum(-1, keepdims=True)
             if mask is not None:

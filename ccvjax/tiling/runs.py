@@ -9,6 +9,8 @@ from jaxtyping import Array, Float, Int
 # What a run has in place of an expert. Its rows give 0 and NaN in turn, and reach no gradient.
 NO_EXPERT = -1
 BAD_EXPERT = -2
+# Up to this many runs, looking at all pairs in one pass is faster than a scan.
+_ALL_PAIRS = 512
 
 
 class Runs(NamedTuple):
@@ -25,7 +27,7 @@ class Runs(NamedTuple):
         If a count is negative or they sum past the rows, no row's expert is known. The last run
         then takes all rows, with `BAD_EXPERT`.
         """
-        end = jnp.cumsum(counts, dtype=counts.dtype)
+        end = running_total(counts)
         # A sum that overflows turns negative first.
         sound = ((counts >= 0) & (end >= 0) & (end <= rows)).all()
         edges = jnp.pad(jnp.where(sound, end, 0), 1, constant_values=(0, rows))
@@ -46,6 +48,21 @@ class Runs(NamedTuple):
         return jnp.broadcast_to(column[:, None], (rows, features))
 
 
+def running_total(counts: Int[Array, "n *rest"]) -> Int[Array, "n *rest"]:
+    """`cumsum` along the first axis, which on a GPU would take several launches."""
+
+    def scanned() -> Array:
+        return jnp.cumsum(counts, 0, counts.dtype)
+
+    def at_once() -> Array:
+        is_counted = jnp.expand_dims(jnp.tri(len(counts), dtype=bool), range(2, counts.ndim + 1))
+        return jnp.where(is_counted, counts, 0).sum(1, dtype=counts.dtype)
+
+    if len(counts) > _ALL_PAIRS:
+        return scanned()
+    return lax.platform_dependent(cuda=at_once, default=scanned)
+
+
 def blank_value(expert: Int[Array, "*shape"]) -> Float[Array, "*shape"]:
     return jnp.where(expert == BAD_EXPERT, jnp.float32(jnp.nan), jnp.float32(0))
 
@@ -55,7 +72,7 @@ NO_GRADIENT = Runs(None, None, None)  # type: ignore[arg-type]
 
 def owners(ends: Int[Array, " parts"], size: int) -> Int[Array, " size"]:
     """Which of the consecutive parts holds each of `size` places. The last takes what is left."""
-    method = "compare_all" if ends.size <= 512 else "scan_unrolled"
+    method = "compare_all" if ends.size <= _ALL_PAIRS else "scan_unrolled"
     places = jnp.arange(size, dtype=ends.dtype)
     return jnp.searchsorted(ends[:-1], places, side="right", method=method)
 
@@ -70,16 +87,24 @@ class RowTiles(NamedTuple):
     used: Int[Array, ""]
 
 
+def windows_of(runs: Runs, size: int, align: int) -> tuple[Int[Array, " runs"], ...]:
+    """Where each run's first window starts, and how many it takes."""
+    origin = runs.begin - runs.begin % align
+    return origin, jnp.where(runs.end > runs.begin, (runs.end - origin + size - 1) // size, 0)
+
+
+def most_tiles(runs: int, rows: int, size: int, align: int) -> int:
+    return (rows + min(runs, rows) * (size + align - 2)) // size
+
+
 def row_tiles(runs: Runs, rows: int, size: int, align: int = 1) -> RowTiles:
     """Covers each run in turn with windows of `size` rows.
 
     A tile's window starts at its `begin` rounded down to a multiple of `align`, which divides
     `size`. Tiles that are not in use serve no rows.
     """
-    origin = runs.begin - runs.begin % align
-    per_run = jnp.where(runs.end > runs.begin, (runs.end - origin + size - 1) // size, 0)
-    ends = jnp.cumsum(per_run)
-    most = (rows + min(len(origin), rows) * (size + align - 2)) // size
+    origin, per_run = windows_of(runs, size, align)
+    ends, most = jnp.cumsum(per_run), most_tiles(len(origin), rows, size, align)
     run = owners(ends, most)
     start = origin[run] + (jnp.arange(most, dtype=ends.dtype) - (ends - per_run)[run]) * size
     end = jnp.minimum(start + size, runs.end[run])

@@ -10,6 +10,7 @@ from jax.sharding import AxisType
 import ccvjax as cx
 from ccvjax import context
 from ccvjax import layers as L
+from ccvjax.ops.segmented import choices
 from tests.support.checks import assert_close, assert_matches, assert_transforms, normal
 from tests.support.kernels import GPU, REFERENCE, XLA, Backend, every_backend
 
@@ -108,12 +109,30 @@ def test_masked_tokens_reach_nothing(backend):
         assert_matches(lambda *args: with_balance(layer)(*args, mask), expected, PARAMS, x)
 
 
-def test_a_nan_token_spoils_only_its_own_output():
+@pytest.mark.parametrize("backend", [XLA, IN_STAGES])
+def test_a_nan_token_spoils_only_its_own_output(backend):
     x = normal(4, 5, WIDTH)
     x[2, 0] = np.nan
-    y = jax.jit(L.MixtureOfExperts(EXPERTS, HIDDEN).apply)({"params": PARAMS}, x)
+    with backend.context():
+        y = jax.jit(L.MixtureOfExperts(EXPERTS, HIDDEN).apply)({"params": PARAMS}, x)
     assert np.isnan(y[2]).all()
     assert_close(y, jax.jit(every_expert_on_every_token)(PARAMS, x)[0])
+
+
+def test_a_gpu_chooses_and_sorts_as_a_stable_sort_does():
+    # Few distinct values, so that most choices are ties, in more rows than one block.
+    probabilities = np.random.default_rng(0).integers(3, size=(200, 7)).astype(np.float32)
+
+    @jax.jit
+    def route(probabilities):
+        with IN_STAGES.context():
+            chosen = choices.likeliest(probabilities, 3)[1].ravel()
+            return chosen, *choices.sort_choices(chosen, 6)
+
+    chosen = np.argsort(-probabilities, kind="stable")[:, :3].ravel()
+    order = np.argsort(chosen, kind="stable")
+    expected = chosen, order, np.argsort(order), np.bincount(chosen)[:6]
+    assert [x.tolist() for x in route(probabilities)] == [x.tolist() for x in expected]
 
 
 @pytest.mark.parametrize(

@@ -9,17 +9,15 @@ from jax import P
 from ccvjax import ops
 from ccvjax.ops.segmented.routing import run_experts
 from tests.support.checks import assert_matches, normal
+from tests.support.experts import assert_mixture_is_right
 from tests.support.kernels import (
     GPU,
-    ON_GPU,
     REFERENCE,
     TPU,
-    XLA,
     assert_compiles_for_h100,
     assert_lowers,
     every_backend,
     kernel_test,
-    needs_gpu,
 )
 
 
@@ -111,7 +109,9 @@ def assert_equals_reference(backend, inputs, features, counts, dtype):
 
 @every_backend(GPU)
 def test_more_row_tiles_than_a_band(backend, monkeypatch):
-    monkeypatch.setattr("ccvjax.pallas.segmented.hopper._BAND", 2)
+    monkeypatch.setattr("ccvjax.pallas.segmented.gpu._KERNEL_BYTES", 0)
+    monkeypatch.setattr("ccvjax.pallas.segmented.gpu._BAND_BYTES", 0)
+    monkeypatch.setattr("ccvjax.pallas.segmented.gpu._LEAST_BAND", 2)
     assert_equals_reference(backend, 64, 704, [5, 1, 10], jnp.float16)
 
 
@@ -121,89 +121,6 @@ def test_a_tight_vmem_budget_cuts_both_axes_of_a_kernel(backend, monkeypatch):
     assert_equals_reference(backend, 256, 256, [20, 0, 44], jnp.float32)
 
 
-def assert_near_float32(backend, f, arrays, dtype):
-    """`f` and its gradients for the last of `arrays`. A GPU repeats them, to show races."""
-
-    def passes(backend, dtype):
-        @jax.jit
-        def run(*arrays):
-            with backend.context():
-                y, pull_back = jax.vjp(f, *(x.astype(dtype) for x in arrays[:-1]))
-            return y, *pull_back(arrays[-1].astype(dtype))
-
-        return lambda: run(*arrays)
-
-    arrays = [jnp.asarray(x, dtype) for x in arrays]
-    with jax.default_matmul_precision("highest"):
-        expected = passes(REFERENCE, jnp.float32)()
-    run = passes(backend, dtype)
-    first = run()
-    for mine, wanted in zip(first, expected, strict=True):
-        assert _gap(mine, wanted) <= 2 * jnp.finfo(dtype).eps
-    for _ in range(20 * ON_GPU):
-        assert all(_gap(again, mine) == 0 for again, mine in zip(run(), first, strict=True))
-
-
-@jax.jit
-def _gap(actual, expected):
-    """The largest difference, as a share of the largest value. It is NaN if either holds one."""
-    actual, expected = actual.astype(jnp.float32), expected.astype(jnp.float32)
-    return abs(actual - expected).max() / abs(expected).max()
-
-
-def assert_mixture_is_right(backend, tokens, width, hidden, experts, top_k, clamp, dtype):
-    random = np.random.default_rng(0)
-    # Uneven, with nothing for the first expert. Every seventh token is padding that holds NaN.
-    scores = random.gumbel(size=(tokens, experts)) + np.array([-99, *normal(0, experts - 1)])
-    real = np.arange(tokens)[:, None] % 7 > 0
-    chosen = np.where(real, np.argsort(-scores)[:, :top_k], experts).astype(np.int32)
-    shapes = (experts, width, hidden), (experts, width, hidden), (experts, hidden, width)
-    arrays = [
-        np.where(real, normal(1, tokens, width), np.nan),
-        random.uniform(size=chosen.shape),
-        *(normal(seed, *shape) / shape[1] ** 0.5 for seed, shape in enumerate(shapes, 2)),
-        normal(5, tokens, width),
-    ]
-
-    def mixture(x, weights, *kernels):
-        return run_experts(x, jnp.asarray(chosen), weights.astype(jnp.float32), *kernels, clamp)
-
-    assert_near_float32(backend, mixture, arrays, dtype)
-
-
 @every_backend(GPU)
 def test_whole_experts(backend):
-    assert_mixture_is_right(backend, 40, 60, 70, 3, 2, None, jnp.bfloat16)
-
-
-@needs_gpu
-@every_backend(GPU, XLA)
-@pytest.mark.parametrize(
-    "case",
-    [
-        (4099, 2048, 768, 16, 4, None, jnp.bfloat16),
-        (3000, 328, 1000, 70, 3, 9.0, jnp.float16),
-        (5, 1024, 512, 32, 2, None, jnp.bfloat16),
-    ],
-)
-def test_large_mixtures(backend, case):
-    assert_mixture_is_right(backend, *case)
-
-
-@needs_gpu
-@every_backend(GPU, XLA)
-@pytest.mark.parametrize(
-    ("rows", "inputs", "features", "experts", "dtype"),
-    [(20001, 1024, 1536, 12, jnp.bfloat16), (9000, 704, 300, 200, jnp.float16)],
-)
-def test_large_products(backend, rows, inputs, features, experts, dtype):
-    """Experts serve several runs or none, and the rows left over hold NaN."""
-    random = np.random.default_rng(0)
-    counts = random.multinomial(rows - 333, random.dirichlet(np.full(2 * experts, 0.5)))
-    indices = random.integers(1, experts, len(counts))
-    x, g = normal(0, rows, inputs), normal(1, rows, features)
-    x[-333:] = g[-333:] = np.nan
-    arrays = x, normal(2, experts, inputs, features) / inputs**0.5, g
-    assert_near_float32(
-        backend, lambda *a: ops.segmented_matmul(*a, counts, indices=indices), arrays, dtype
-    )
+    assert_mixture_is_right(backend, 24, 128, 70, 3, 2, None, jnp.bfloat16)

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -119,7 +120,7 @@ def experts(
         gs, to_weights = device.gated_gradient(
             g, down, products, weights, runs, clamp, interpret=interpret
         )
-        to_down = device.kernel_gradient(hidden, g, runs, len(down), interpret=interpret)
+        (to_down,) = device.kernel_gradients(hidden, [g], runs, len(down), interpret=interpret)
         return (
             *_gradients(device, interpret, x, kernels, gs, runs),
             to_weights,
@@ -132,6 +133,20 @@ def experts(
         _padded(down_kernels, 1, device.WIDTH_MULTIPLE, device.WIDTH_MULTIPLE),
     )
     return y[: len(x), : x.shape[1]]
+
+
+def row_mover(width: int) -> Callable[[Array, Array, Array], Array] | None:
+    """Hopper's stand-in for the gathers between tokens and rows, if it serves this width."""
+    from ccvjax.pallas.segmented import rows
+
+    interpret = context.current().interpret
+
+    def move(source: Array, reads: Array, read_by: Array) -> Array:
+        if reads.shape[1] == 1:
+            return rows.spread(source, read_by, interpret=interpret)
+        return rows.collect(source, reads, interpret=interpret)
+
+    return None if width % rows.WIDTH_MULTIPLE else move
 
 
 def _device() -> tuple[ModuleType, bool]:
@@ -166,5 +181,5 @@ def _gradients(
     terms = [(g, [kernel]) for g, kernel in zip(gs, kernels, strict=True)]
     return [
         *device.multiply(terms, runs, transposed=True, interpret=interpret),
-        *(device.kernel_gradient(x, g, runs, len(kernels[0]), interpret=interpret) for g in gs),
+        *device.kernel_gradients(x, gs, runs, len(kernels[0]), interpret=interpret),
     ]

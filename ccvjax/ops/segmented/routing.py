@@ -7,17 +7,17 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from ccvjax import context
 from ccvjax.ops.arrays import widen
 from ccvjax.ops.dispatch import Lowering, dispatch, unless_cpu
 from ccvjax.ops.segmented import kernels as pallas
 from ccvjax.ops.segmented import reference, tiled
+from ccvjax.ops.segmented.choices import sort_choices
 from ccvjax.ops.segmented.entry import segmented_matmul, segmented_swiglu
+from ccvjax.ops.sharding import varying_like
 from ccvjax.tiling.runs import Runs
 
-
-def count_choices(chosen: Int[Array, "tokens k"], experts: int) -> Int[Array, " experts"]:
-    return (chosen[..., None] == jnp.arange(experts)).sum((0, 1), dtype=jnp.int32)
+# A kernel that does the work of `_gather`, or None.
+Move = Callable[[Array, Array, Array], Array] | None
 
 
 def run_experts(
@@ -32,35 +32,35 @@ def run_experts(
     """The weighted sum of each token's chosen experts. A choice past the last expert gives 0."""
     experts = len(gate_kernels)
     # Each choice becomes a row, and the rows are sorted by expert.
-    order = _sorted_order(chosen.ravel(), experts)[:, None]
+    order, places, counts = sort_choices(chosen.ravel(), experts)
+    order, places = order[:, None], places[:, None]
     tokens = order // chosen.shape[1]
-    if context.platform() == "cpu":
-        counts = jnp.zeros(experts, jnp.int32).at[chosen.ravel()].add(1, mode="drop")
-    else:
-        counts = count_choices(chosen, experts)
     runs = Runs.of(counts, jnp.arange(experts, dtype=jnp.int32), len(order))
 
     def whole(swiglu: Callable[..., Array], x: Array, weights: Array, *kernels: Array) -> Array:
         gate, up, down = kernels
         return swiglu(x, gate, up, weights.ravel()[order], runs, clamp, down, tokens)
 
-    def sorted_rows(
-        apply: Callable[..., Array], x: Array, weights: Array, *kernels: Array
-    ) -> Array:
-        places = order.at[order[:, 0], 0].set(jnp.arange(len(order)), unique_indices=True)
+    def sorted_rows(apply: Callable[..., Array], move: Move, x: Array, weights: Array) -> Array:
         rows_of_token = places.reshape(chosen.shape)
-        rows, weights = _gather(x, tokens, rows_of_token), _gather(weights.ravel(), order, places)
-        return _gather(apply(rows, *kernels, weights), rows_of_token, tokens)
+        rows = _gather(move, x, tokens, rows_of_token)
+        y = apply(rows, _gather(None, weights.ravel(), order, places))
+        return _gather(move, y, rows_of_token, tokens)
 
-    def on_hopper(rows: Array, gate: Array, up: Array, down: Array, weights: Array) -> Array:
-        return pallas.experts(rows, gate, up, down, weights[:, None], runs, clamp)
+    def hopper(x: Array, weights: Array, *kernels: Array) -> Array:
+        def apply(rows: Array, weights: Array) -> Array:
+            return pallas.experts(rows, *kernels, weights[:, None], runs, clamp)
 
-    def in_stages(rows: Array, gate: Array, up: Array, down: Array, weights: Array) -> Array:
-        hidden = segmented_swiglu(rows, gate, up, counts, route_weights=weights, clamp=clamp)
-        return segmented_matmul(hidden, down, counts)
+        return sorted_rows(apply, pallas.row_mover(x.shape[1]), x, weights)
+
+    def staged(x: Array, weights: Array, gate: Array, up: Array, down: Array) -> Array:
+        def apply(rows: Array, weights: Array) -> Array:
+            hidden = segmented_swiglu(rows, gate, up, counts, route_weights=weights, clamp=clamp)
+            return segmented_matmul(hidden, down, counts)
+
+        return sorted_rows(apply, None, x, weights)
 
     fused, plain = (functools.partial(whole, module.swiglu) for module in (tiled, reference))
-    hopper, staged = (functools.partial(sorted_rows, apply) for apply in (on_hopper, in_stages))
     lowerings = [
         Lowering(
             "pallas",
@@ -78,25 +78,21 @@ def run_experts(
     return dispatch("mixture_of_experts", lowerings, args, backend=None)
 
 
-def _sorted_order(keys: Int[Array, " rows"], largest: int) -> Int[Array, " rows"]:
-    """A stable `argsort`. Sorting one array, with each row's number in its key, is faster."""
-    rows = len(keys)
-    if not 0 < (largest + 1) * rows < 2**31:
-        return jnp.argsort(keys)
-    return jnp.sort(keys * rows + jnp.arange(rows), stable=False) % rows
-
-
-@jax.custom_vjp
-def _gather(source: Array, reads: Int[Array, "rows n"], read_by: Int[Array, "sources m"]) -> Array:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _gather(
+    move: Move, source: Array, reads: Int[Array, "rows n"], read_by: Int[Array, "sources m"]
+) -> Array:
     """Row r sums the rows `reads[r]` of `source`. `read_by[s]` lists the rows that read row s.
 
     The gradient is then a gather too, where a scatter would be slow and, on a GPU, not repeatable.
     """
+    if move:
+        return varying_like(move(source, reads, read_by), source, reads)
     parts = (source.at[column].get(mode="promise_in_bounds") for column in reads.T)
     return functools.reduce(jnp.add, map(widen, parts)).astype(source.dtype)
 
 
 _gather.defvjp(
-    lambda source, reads, read_by: (_gather(source, reads, read_by), (read_by, reads)),
-    lambda reversed_indices, g: (_gather(g, *reversed_indices), None, None),
+    lambda move, source, reads, read_by: (_gather(move, source, reads, read_by), (read_by, reads)),
+    lambda move, reversed_indices, g: (_gather(move, g, *reversed_indices), None, None),
 )

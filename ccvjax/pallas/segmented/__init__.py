@@ -5,7 +5,7 @@ of `x @ kernels[i][e]`, or of `x @ kernels[i][e].T` if `transposed`. Given `weig
 products are a gate and an up projection, and it returns the first `outputs` of
 `(swiglu, gate, up)`.
 
-`kernel_gradient(x, g, runs, experts)` gives `x.T @ g` over the rows of each expert.
+`kernel_gradients(x, gs, runs, experts)` gives each `x.T @ g` over the rows of each expert.
 
 Hopper also has `gated_gradient`, which the mixture layer uses.
 """

@@ -11,28 +11,40 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from ccvjax.pallas.segmented import hopper
+from ccvjax.pallas.segmented import hopper, schedule
 from ccvjax.pallas.segmented.hopper import (
     HEIGHT,
     MULTIPLIERS,
     ROW_GROUP,
     STRIP,
+    STRIPS,
     UNIT,
     WIDEST,
     Chunks,
     Ref,
     Ring,
     Work,
+    change_if,
     multiplier,
     span,
 )
+from ccvjax.pallas.segmented.outer import kernel_gradients
 from ccvjax.tiling import gating
-from ccvjax.tiling.runs import RowTiles, Runs, blank_value, row_tiles, tiles_by_expert
+from ccvjax.tiling.runs import RowTiles, Runs, blank_value
+
+__all__ = ["gated_gradient", "kernel_gradients", "multiply"]
 
 ROW_MULTIPLE, WIDTH_MULTIPLE = ROW_GROUP, UNIT
 
 # Beside wider sums, the activation's gradient does not fit in the registers. A clamp takes more.
 _GATED_WIDTH = 192
+# What stays in L2 while it is read again and again: one expert's kernels, or else a band's rows.
+_KERNEL_BYTES = 16 << 20
+_BAND_BYTES = 24 << 20
+# Where rows are too long for that, a wave of pieces about as tall as wide reads least.
+_LEAST_BAND = 12
+# The most steps over which the activation's gradient spreads its work on one chunk.
+_MOST_PHASES = 10
 
 
 class _Rows(NamedTuple):
@@ -88,36 +100,40 @@ def multiply(
     interpret: bool,
 ) -> list[Float[Array, "rows features"]]:
     x, kernels = terms[0]
+    phases = 1 if weights is None else STRIPS + outputs - 1
 
-    def finish(weights: Ref, ys: Ref, staged: Ref, piece: _Rows, sums: Chunks, part: Array) -> None:
-        column, buffer = lax.div(part, outputs), hopper.free_buffer(staged, part)
+    def finish(
+        weights: Ref, ys: Ref, staged: Ref, piece: _Rows, sums: Chunks, part: Array, queue: Any
+    ) -> Any:
+        column, phase = lax.div(part, phases), lax.rem(part, phases)
 
-        def activate() -> Array:
-            scale = piece.read(weights)
-
-            def update(_: Any, gate: Array, up: Array, __: Array) -> tuple[Any, Array]:
-                return (), gating.swiglu(gate, up, scale, clamp)
-
-            return hopper.by_strips(update, sums, column, [hopper.zeros(UNIT, x.dtype)])[0][0]
+        def activate(queue: list[Array]) -> list[Array]:
+            both = (hopper.pick(column * STRIPS + phase, hopper.strips(*x)) for x in sums)
+            return [*queue[1:], gating.swiglu(*both, piece.read(weights), clamp)]
 
         def store(output: int) -> None:
-            chunk = (
-                hopper.pick(column, sums[output - 1]) if weights is None or output else activate()
-            )
+            buffer = hopper.free_buffer(staged, column * outputs + output)
+            is_sum = weights is None or output
+            chunk = hopper.pick(column, sums[output - 1]) if is_sum else jnp.concatenate(queue, 1)
             if not (transposed or output):
                 chunk += blank_value(piece.expert).astype(chunk.dtype)
             buffer[...] = chunk
             piece.send(buffer, ys[output], column)
 
-        lax.switch(lax.rem(part, outputs), [functools.partial(store, i) for i in range(outputs)])
+        if weights is not None:
+            queue = change_if(phase < STRIPS, activate, queue)
+        for output in range(outputs):
+            pl.when(phase == phases - outputs + output)(functools.partial(store, output))
+        return queue
 
     shape = len(x), kernels[0].shape[1 if transposed else 2]
     return _by_row_tiles(
         "segmented_multiply",
         terms,
-        row_tiles(runs, len(x), HEIGHT, ROW_GROUP),
+        schedule.row_tiles(runs, len(x), HEIGHT, ROW_GROUP),
         finish,
-        parts_per_chunk=outputs,
+        parts_per_chunk=phases,
+        state=tuple if weights is None else lambda: [hopper.zeros(STRIP, x.dtype)] * STRIPS,
         inputs=[None if weights is None else _readable(weights)],
         outputs=[[jax.ShapeDtypeStruct(shape, x.dtype)] * outputs],
         widest=WIDEST // len(kernels),
@@ -137,8 +153,14 @@ def gated_gradient(
     interpret: bool,
 ) -> tuple[list[Float[Array, "rows hidden"]], Float[Array, "rows 1"]]:
     """The gradients of both `products` and of the weights, from that of `swiglu @ down_kernels`."""
-    (rows, hidden), phases = products[0].shape, 4
-    tiles = row_tiles(runs, rows, HEIGHT, ROW_GROUP)
+    (rows, hidden), widest = products[0].shape, _GATED_WIDTH - (0 if clamp is None else UNIT)
+    tiles = schedule.row_tiles(runs, rows, HEIGHT, ROW_GROUP)
+    chunks = hopper.tile_width(hidden, widest) // UNIT
+    phases = max(STRIPS + 2, min(_MOST_PHASES, (g.shape[1] // UNIT - 1) // chunks))
+
+    def state() -> tuple[list[list[Array]], Array]:
+        """The strips of both products, which turn into their gradients, and that of the weights."""
+        return [[hopper.zeros(STRIP, g.dtype)] * STRIPS] * 2, hopper.zeros(STRIP, jnp.float32)
 
     def finish(
         products: Ref,
@@ -150,9 +172,11 @@ def gated_gradient(
         piece: _Rows,
         sums: Chunks,
         part: Array,
-    ) -> None:
+        state: Any,
+    ) -> Any:
         buffers, mine = [staged.at[multiplier(), i] for i in range(2)], arrived.at[multiplier()]
-        column = lax.div(part, phases)
+        # Idle steps before the first strip give the copies time.
+        column, strip = lax.div(part, phases), lax.rem(part, phases) - (phases - STRIPS)
 
         def fetch() -> None:
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
@@ -160,26 +184,30 @@ def gated_gradient(
                 source = product.at[pl.ds(piece.top(), UNIT), piece.columns(column)]
                 plgpu.copy_gmem_to_smem(source, buffer, mine)
 
-        def pull_back() -> None:
-            scale = piece.read(weights)
-
-            def update(total: Array, to_hidden: Array, gate: Array, up: Array) -> tuple[Array, ...]:
-                *to_both, to_scale = gating.swiglu_gradients(gate, up, scale, clamp, to_hidden)
-                return total + to_scale, *to_both
-
+        def receive(_: Any) -> Any:
             plgpu.barrier_wait(mine)
             both = [plgpu.load(buffer, layout=plgpu.Layout.WGMMA) for buffer in buffers]  # type: ignore[call-arg]
-            both, total = hopper.by_strips(
-                update, sums, column, both, hopper.zeros(STRIP, scale.dtype)
+            return [hopper.strips(chunk) for chunk in both], hopper.zeros(STRIP, jnp.float32)
+
+        def pull_back(state: Any) -> Any:
+            (gates, ups), total = state
+            to_hidden = hopper.pick(column * STRIPS + strip, hopper.strips(*sums[0]))
+            to_gate, to_up, to_weight = gating.swiglu_gradients(
+                gates[0], ups[0], piece.read(weights), clamp, to_hidden
             )
-            for buffer, chunk, target in zip(buffers, both, to_products, strict=True):
-                buffer[...] = chunk
+            return [[*gates[1:], to_gate], [*ups[1:], to_up]], total + to_weight
+
+        def store(queues: list[list[Array]], total: Array) -> None:
+            for buffer, queue, target in zip(buffers, queues, to_products, strict=True):
+                buffer[...] = jnp.concatenate(queue, 1)
                 piece.send(buffer, target, column)
             number = lax.div(piece.left, UNIT) + column
             to_weights[number, piece.tile, span(multiplier() * UNIT, UNIT)] = total.sum(1)
 
-        # The idle steps give the copies time.
-        lax.switch(lax.rem(part, phases), [fetch, lambda: None, pull_back, lambda: None])
+        pl.when(lax.rem(part, phases) == 0)(fetch)
+        state = change_if(strip >= 0, pull_back, change_if(strip == 0, receive, state))
+        pl.when(strip == STRIPS - 1)(lambda: store(*state))
+        return state
 
     to_products, by_tile = _by_row_tiles(
         "segmented_gated_gradient",
@@ -187,19 +215,21 @@ def gated_gradient(
         tiles,
         finish,
         parts_per_chunk=phases,
+        state=state,
         inputs=[list(products), _readable(weights)],
         outputs=[
             [jax.ShapeDtypeStruct((rows, hidden), g.dtype)] * 2,
             jax.ShapeDtypeStruct((hidden // UNIT, len(tiles.begin), HEIGHT), jnp.float32),
         ],
         scratch=[plgpu.Barrier(num_arrivals=2, num_barriers=MULTIPLIERS)],
-        widest=_GATED_WIDTH if clamp is None else _GATED_WIDTH - UNIT,
+        widest=widest,
         transposed=True,
         interpret=interpret,
     )
     begin, end = tiles.begin[:, None], tiles.end[:, None]
     window = (begin & -ROW_GROUP) + jnp.arange(HEIGHT)
-    places = jnp.where((window >= begin) & (window < end), window, rows)
+    is_used = jnp.arange(len(begin))[:, None] < tiles.used
+    places = jnp.where(is_used & (window >= begin) & (window < end), window, rows)
     return to_products, jnp.zeros(rows).at[places].set(by_tile.sum(0), mode="drop")[:, None]
 
 
@@ -207,9 +237,10 @@ def _by_row_tiles(
     name: str,
     terms: Sequence[tuple[Array, Sequence[Array]]],
     tiles: RowTiles,
-    finish: Callable[..., None],
+    finish: Callable[..., Any],
     *,
     parts_per_chunk: int,
+    state: Callable[[], Any],
     inputs: Sequence[Any],
     outputs: Sequence[Any],
     scratch: Sequence[Any] = (),
@@ -219,15 +250,23 @@ def _by_row_tiles(
 ) -> Any:
     """A kernel in which each piece of work is one row tile against one tile of columns.
 
-    `finish(*inputs, *outputs, staging, *scratch, piece, sums, part)` stores part of a piece.
+    `finish(*inputs, *outputs, staging, *scratch, piece, sums, part, state)` stores a part.
     """
     x, kernels = terms[0]
     steps_per_term, features = x.shape[1] // UNIT, kernels[0].shape[1 if transposed else 2]
     width = hopper.tile_width(features, widest)
+    # With few rows, narrow tiles set more multiprocessors to reading the kernels.
+    cores = hopper.clusters(1, interpret)
+    while width > UNIT and len(tiles.begin) * pl.cdiv(features, width - UNIT) <= cores:
+        width -= UNIT
     cluster = hopper.cluster_size(pl.cdiv(features, width))
     across = pl.cdiv(features, width) // cluster
-    numbers = jnp.arange(len(tiles.begin) * across * cluster)
-    tile, column, member = hopper.banded(numbers, tiles.used, across, cluster)
+    row_bytes = len(terms) * x.shape[1] * x.dtype.itemsize
+    fits = row_bytes * features * len(kernels) <= _KERNEL_BYTES
+    band = 1 if fits else max(_BAND_BYTES // (HEIGHT * row_bytes), _LEAST_BAND)
+    is_short = tiles.end - (tiles.begin & -ROW_GROUP) <= UNIT
+    order = schedule.by_bands(tiles, is_short, across, band, hopper.clusters(cluster, interpret))
+    tile, column = (field[:, None] for field in order)
     begin, end, expert = (field.at[tile].get(mode="clip") for field in tiles[:3])
     steps = jnp.where(expert < 0, 0, steps_per_term * len(terms))
 
@@ -237,9 +276,14 @@ def _by_row_tiles(
                 inner = span(lax.rem(step, steps_per_term) * UNIT, UNIT)
                 columns = span(piece.left, width)
                 block = (columns, inner) if transposed else (inner, columns)
-                window = x.at[pl.ds(hopper.group_start(piece.begin), HEIGHT), inner]
-                blocks = [kernel.at[piece.expert, *block] for kernel in kernels]
-                ring.fill(position, [window, *blocks], [True, *[False] * len(blocks)])
+                top = hopper.group_start(piece.begin)
+
+                def window(height: int) -> None:
+                    ring.fill(position, 0, x.at[pl.ds(top, height), inner], common=True)
+
+                lax.cond(piece.end - top > UNIT, lambda: window(HEIGHT), lambda: window(UNIT))
+                for operand, kernel in enumerate(kernels, 1):
+                    ring.fill(position, operand, kernel.at[piece.expert, *block])
 
             lax.switch(lax.div(step, steps_per_term), [functools.partial(fill, *t) for t in terms])
 
@@ -253,14 +297,18 @@ def _by_row_tiles(
             factors=factors,
             parts=lambda piece: parts_per_chunk * hopper.chunks_inside(piece.left, width, features),
             finish=functools.partial(finish, *own),
+            state=state,
         )
 
     return hopper.launch(
         name,
         define,
         [terms, *inputs],
-        pieces=_Rows(steps, tile, begin, end, expert, (column * cluster + member) * width),
-        count=tiles.used * across * cluster,
+        pieces=_Rows(
+            steps, tile, begin, end, expert, (column * cluster + jnp.arange(cluster)) * width
+        ),
+        count=tiles.used,
+        each=across * cluster,
         outputs=outputs,
         operands=[(HEIGHT, UNIT), *[(width, UNIT) if transposed else (UNIT, width)] * len(kernels)],
         widths=[width] * len(kernels),
@@ -273,104 +321,3 @@ def _by_row_tiles(
 def _readable(weights: Float[Array, "rows 1"]) -> Float[Array, " padded"]:
     # Only TMA may read past the end of an array.
     return jnp.pad(weights[:, 0], (0, UNIT))
-
-
-class _Block(NamedTuple):
-    """A tile of one expert's gradient, which is summed over the row tiles from `first` on."""
-
-    steps: Array
-    first: Array
-    expert: Array
-    top: Array
-    left: Array
-
-    def row_tile(self, step: Array) -> Array:
-        # The first tile usually needs a mask, which costs less while a product is in flight.
-        return self.first + jnp.where(step + 1 < self.steps, step + 1, 0)
-
-
-def kernel_gradient(
-    x: Float[Array, "rows inputs"],
-    g: Float[Array, "rows features"],
-    runs: Runs,
-    experts: int,
-    *,
-    interpret: bool,
-) -> Float[Array, "experts inputs features"]:
-    """Each piece of work is one tile of one expert's gradient, summed over that expert's rows."""
-    (rows, inputs), features = x.shape, g.shape[1]
-    width = hopper.tile_width(features, WIDEST)
-    cluster = hopper.cluster_size(pl.cdiv(inputs, HEIGHT))
-    down, across = pl.cdiv(inputs, HEIGHT) // cluster, pl.cdiv(features, width)
-    tiles, bounds = tiles_by_expert(runs, rows, experts, UNIT, ROW_GROUP)
-    # Dealing out the longest pieces first leaves the blocks with even loads.
-    by_expert = -jnp.diff(bounds), bounds[:-1], jnp.arange(experts)
-    minus_steps, first, expert = (x[:, None] for x in lax.sort(by_expert))
-    row, column, member = hopper.banded(jnp.arange(down * across * cluster), down, across, cluster)
-    fields = -minus_steps, first, expert, (row * cluster + member) * HEIGHT, column * width
-
-    def define(
-        ring: Ring, x: Ref, g: Ref, begins: Ref, ends: Ref, gradient: Ref, staged: Ref, masked: Ref
-    ) -> Work:
-        def load(piece: _Block, step: Array, position: Array) -> None:
-            window = pl.ds(hopper.group_start(begins[piece.row_tile(step)]), UNIT)
-            sources = g.at[window, span(piece.left, width)], x.at[window, span(piece.top, HEIGHT)]
-            ring.fill(position, sources, [True, False])
-
-        def mask(piece: _Block, step: Array, *stage: Ref) -> None:
-            begin, end = begins[piece.row_tile(step)], ends[piece.row_tile(step)]
-
-            # Both operands, since zero times a NaN in another run's row would be NaN.
-            @pl.when(end - begin < UNIT)
-            def _() -> None:
-                row = plgpu.broadcasted_iota(jnp.int32, (UNIT, UNIT), 0, layout=plgpu.Layout.WGMMA)
-                row += hopper.group_start(begin)
-                own = (row >= begin) & (row < end)
-
-                def clear(operand: Ref, turn: Array) -> None:
-                    part = operand.at[:, span((turn * MULTIPLIERS + multiplier()) * UNIT, UNIT)]
-                    part[...] = jnp.where(own, part[...], 0)
-
-                for operand in stage:
-                    chunks = operand.shape[1] // UNIT
-                    turns = lax.div(chunks + MULTIPLIERS - 1 - multiplier(), MULTIPLIERS)
-                    pl.loop(0, turns)(functools.partial(clear, operand))
-                plgpu.commit_smem()
-                plgpu.barrier_arrive(masked)
-                plgpu.barrier_wait(masked)
-
-        def top(piece: _Block) -> Array:
-            return piece.top + multiplier() * UNIT
-
-        def factors(g: Ref, x: Ref) -> list[tuple[Ref, Ref]]:
-            return [(x.at[:, span(multiplier() * UNIT, UNIT)].transpose((1, 0)), g)]
-
-        def finish(piece: _Block, sums: Chunks, part: Array) -> None:
-            buffer = hopper.free_buffer(staged, part)
-            buffer[...] = hopper.pick(part, sums[0])
-            plgpu.commit_smem()
-            place = piece.expert, span(top(piece), UNIT), span(piece.left + part * UNIT, UNIT)
-            plgpu.copy_smem_to_gmem(buffer, gradient.at[place])
-
-        return Work(
-            load=load,
-            wanted=lambda piece: top(piece) < inputs,
-            factors=factors,
-            parts=lambda piece: hopper.chunks_inside(piece.left, width, features),
-            finish=finish,
-            prepare=mask,
-        )
-
-    return hopper.launch(
-        "segmented_kernel_gradient",
-        define,
-        [x, g, tiles.begin, tiles.end],
-        pieces=_Block(*(x.ravel() for x in jnp.broadcast_arrays(*fields))),
-        count=experts * down * across * cluster,
-        outputs=[jax.ShapeDtypeStruct((experts, inputs, features), x.dtype)],
-        operands=[(UNIT, width), (UNIT, HEIGHT)],
-        widths=[width],
-        scratch=[hopper.staging(x.dtype), plgpu.Barrier(num_arrivals=MULTIPLIERS)],
-        cluster=cluster,
-        interpret=interpret,
-    )[0]

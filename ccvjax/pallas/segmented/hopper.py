@@ -35,10 +35,9 @@ HEIGHT = MULTIPLIERS * UNIT
 # The accumulator columns that fill 128 registers of each thread.
 WIDEST = 256
 STRIP = 16
+STRIPS = UNIT // STRIP
 
 _STAGE_BYTES = 192 * 1024
-# Rows of tiles that go through the columns together, so that both operands stay in L2.
-_BAND = 16
 
 
 def tile_width(columns: int, widest: int) -> int:
@@ -51,12 +50,9 @@ def cluster_size(tiles: int) -> int:
     return 1 if tiles % 2 else 2
 
 
-def banded(index: Array, down: Any, across: int, cluster: int) -> tuple[Array, Array, Array]:
-    """The row and column of the cluster that takes piece `index`, and which of its blocks does."""
-    index, member = lax.div(index, cluster), lax.rem(index, cluster)
-    top = lax.div(index, _BAND * across) * _BAND
-    place, height = index - top * across, jnp.clip(down - top, 1, _BAND)
-    return top + lax.rem(place, height), lax.div(place, height), member
+def clusters(size: int, interpret: bool) -> int:
+    """How many clusters of this size run at once."""
+    return core_count(interpret) // size
 
 
 def chunks_inside(left: Array, width: int, columns: int) -> Array:
@@ -91,13 +87,19 @@ class Ring:
     def stage(self, position: Array) -> list[Ref]:
         return [ref.at[self.slot(position)] for ref in self.buffers]
 
-    def fill(self, position: Array, sources: Sequence[Ref], common: Sequence[bool]) -> None:
-        """Starts one step's copies once its stage is free. Both blocks need the `common` ones."""
-        slot = self.slot(position)
-        pl.when(position >= self.stages)(lambda: plgpu.barrier_wait(self.released.at[slot]))
-        for source, target, both in zip(sources, self.stage(position), common, strict=True):
-            axes = "pair" if both and self.cluster > 1 else None
-            plgpu.copy_gmem_to_smem(source, target, self.filled.at[slot], collective_axes=axes)
+    def claim(self, position: Array) -> None:
+        """Waits until this position's stage is free."""
+        is_free = self.released.at[self.slot(position)]
+        pl.when(position >= self.stages)(lambda: plgpu.barrier_wait(is_free))
+
+    def fill(self, position: Array, operand: int, source: Ref, common: bool = False) -> None:
+        """Starts copying an operand, or its first rows. Both blocks need a `common` one."""
+        plgpu.copy_gmem_to_smem(
+            source,
+            self.stage(position)[operand].at[: source.shape[0]],
+            self.filled.at[self.slot(position)],
+            collective_axes="pair" if common and self.cluster > 1 else None,
+        )
 
     def release(self, position: Array) -> None:
         probe_operands(*self.stage(position), interpret=self.interpret)
@@ -123,8 +125,10 @@ class Work:
     factors: Callable[..., Sequence[tuple[Ref, Ref]]]
     # (piece) -> in how many parts it is stored. One runs in each step of the next piece.
     parts: Callable[[Piece], Any]
-    # (piece, sums, number) runs one of them.
-    finish: Callable[[Piece, Chunks, Array], None]
+    # (piece, sums, number, state) runs one of them, and gives the next one's state.
+    finish: Callable[[Piece, Chunks, Array, Any], Any]
+    # () -> the registers that the first part starts from.
+    state: Callable[[], Any] = tuple
     # (piece, step, *stage) may change the operands first.
     prepare: Callable[..., None] | None = None
 
@@ -141,37 +145,17 @@ def free_buffer(staged: Ref, turn: Array) -> Ref:
     return staged.at[multiplier(), turn & 1]
 
 
+def change_if(condition: Array, change: Callable[[Any], Any], state: Any) -> Any:
+    return lax.cond(condition, lambda: change(state), lambda: state)
+
+
 def pick(index: Array, chunks: Sequence[Array]) -> Array:
     return lax.switch(index, [lambda chunk=chunk: chunk for chunk in chunks])
 
 
-def by_strips(
-    update: Callable[..., Any],
-    sums: Chunks,
-    column: Array,
-    chunks: Sequence[Array],
-    total: Any = (),
-) -> tuple[list[Array], Any]:
-    """Replaces `chunks` a strip at a time, as arithmetic on whole ones needs too many registers.
-
-    `update(total, *strips)` gets a strip of each sum's chunk `column`, then of each of `chunks`.
-    It gives the next total and the new strips.
-    """
-    lefts = range(0, UNIT, STRIP)
-
-    def cut(*chunks: Array) -> list[Array]:
-        return [chunk[:, left : left + STRIP] for chunk in chunks for left in lefts]
-
-    def turn(number: Array, carry: tuple[Any, list[list[Array]]]) -> tuple[Any, list[list[Array]]]:
-        total, queues = carry
-        picked = (pick(column * len(lefts) + number, cut(*chunks)) for chunks in sums)
-        total, *new = update(total, *picked, *(queue[0] for queue in queues))
-        return total, [[*queue[1:], strip] for queue, strip in zip(queues, new, strict=True)]
-
-    # Unrolled, the strips would be interleaved again.
-    turns = len(lefts) + _unseen_zero(column)
-    total, queues = lax.fori_loop(0, turns, turn, (total, [cut(chunk) for chunk in chunks]))
-    return [jnp.concatenate(queue, 1) for queue in queues], total
+def strips(*chunks: Array) -> list[Array]:
+    """Arithmetic goes a strip a step. A whole chunk takes too many registers, and too long."""
+    return [chunk[:, left : left + STRIP] for chunk in chunks for left in range(0, UNIT, STRIP)]
 
 
 def _unseen_zero(counter: Array) -> Array:
@@ -196,6 +180,7 @@ def launch(
     *,
     pieces: Piece,
     count: Array | int,
+    each: int,
     outputs: Sequence[Any],
     operands: Sequence[tuple[int, int]],
     widths: Sequence[int],
@@ -203,15 +188,14 @@ def launch(
     cluster: int,
     interpret: bool,
 ) -> Any:
-    """Runs `define(ring, *inputs, *outputs, *scratch)` on the first `count` of `pieces`.
+    """Runs `define(ring, *inputs, *outputs, *scratch)` on the first `count · each` of `pieces`.
 
-    `pieces` has a vector for each field, with a cluster's pieces side by side. Inputs and outputs
-    may be nested. A stage holds blocks with the shapes `operands`. A multiplier sums products of
+    The fields of `pieces` broadcast to a row for each cluster's pieces. Inputs and outputs may be
+    nested. A stage holds blocks with the shapes `operands`. A multiplier sums products of
     these `widths`.
     """
-    # The interpreter gives each warpgroup a thread, so it gets few blocks with several pieces each.
-    multiprocessors = core_count(interpret)
-    blocks = min(multiprocessors // cluster * cluster, len(pieces.steps))
+    table = jnp.stack(jnp.broadcast_arrays(*pieces), -1).reshape(-1, len(pieces))
+    blocks = min(clusters(cluster, interpret) * cluster, len(table))
     arrays, input_tree = jax.tree.flatten(list(inputs))
     types, output_tree = jax.tree.flatten(list(outputs))
     dtype, paired = types[0].dtype, cluster > 1
@@ -237,7 +221,7 @@ def launch(
                 number = jnp.minimum(first + turn * blocks, table.shape[0] - 1)
                 return type(pieces)(*(table[number, field] for field in range(len(pieces))))
 
-            role(ring, work, locate, lax.div(count[0] - first + blocks - 1, blocks))
+            role(ring, work, locate, lax.div(count[0] * each - first + blocks - 1, blocks))
 
         lax.cond(
             multiplier() == MULTIPLIERS,
@@ -267,7 +251,7 @@ def launch(
         thread_name="role",
         kernel_name=name,
         compiler_params=plgpu.CompilerParams(approx_math=True),
-    )(jnp.stack(pieces, 1), jnp.reshape(count, 1), *arrays)
+    )(table, jnp.reshape(count, 1), *arrays)
     return jax.tree.unflatten(output_tree, results)
 
 
@@ -276,7 +260,12 @@ def _load(ring: Ring, work: Work, locate: Callable[[Any], Piece], turns: Array) 
         position, piece = carry
         # Reading a piece ahead hides the latency of global memory.
         following = locate(turn + 1)
-        pl.loop(0, piece.steps)(lambda step: work.load(piece, step, position + step))
+
+        @pl.loop(0, piece.steps)
+        def _(step: Array) -> None:
+            ring.claim(position + step)
+            work.load(piece, step, position + step)
+
         return position + piece.steps, following
 
     ring.drain(lax.fori_loop(0, turns, take, (jnp.int32(0), locate(0)))[0])
@@ -315,13 +304,15 @@ def _multiply(
             plgpu.wgmma_wait(0)
 
         def accumulate(*accumulators: Ref) -> list[Array]:
-            @pl.loop(0, jnp.maximum(steps + 1, pending))
-            def _(step: Array) -> None:
+            def advance(step: Array, state: Any) -> Any:
                 lax.cond(step < steps, lambda: add(accumulators, step), wait_for_all)
                 pl.when((step > 0) & (step <= steps))(lambda: ring.release(position + step - 1))
                 last = turn - 1 + _unseen_zero(step)
-                pl.when(step < pending)(lambda: work.finish(locate(last), held, step))
+                return change_if(
+                    step < pending, lambda x: work.finish(locate(last), held, step, x), state
+                )
 
+            lax.fori_loop(0, jnp.maximum(steps + 1, pending), advance, work.state())
             return [total[...] for total in accumulators]
 
         sums = pl.run_scoped(accumulate, *(plgpu.ACC((UNIT, n), jnp.float32) for n in widths))

@@ -107,7 +107,13 @@ def multiply(
     )(*tiles[:3], tuple((x, tuple(kernels)) for x, kernels in terms), weights)
 
 
-def kernel_gradient(
+def kernel_gradients(
+    x: Array, gs: Sequence[Array], runs: Runs, experts: int, *, interpret: bool
+) -> list[Float[Array, "experts inputs features"]]:
+    return [_kernel_gradient(x, g, runs, experts, interpret=interpret) for g in gs]
+
+
+def _kernel_gradient(
     x: Float[Array, "rows inputs"],
     g: Float[Array, "rows features"],
     runs: Runs,
