@@ -22,7 +22,7 @@ from ccvjax.layers.operands import (
 from ccvjax.ops.arrays import as_float, is_float
 from ccvjax.ops.elementary import power, sine
 from ccvjax.ops.matmul import matmul
-from ccvjax.ops.pointwise import vectorised, vectorised_copy
+from ccvjax.ops.pointwise import vectorised, vectorised_copy, vectorised_sum
 
 __all__ = [
     "Add",
@@ -44,10 +44,12 @@ __all__ = [
 ]
 
 
-def _broadcast(function: Callable[..., Array], a: Array, b: Array) -> Array:
+def _broadcast(
+    function: Callable[..., Array], a: Array, b: Array, hasten: Callable[[Array], Array]
+) -> Array:
     require_broadcast(jnp.shape(a), jnp.shape(b))
     y = rounded_once(function, a, b)
-    return vectorised(y) if jnp.shape(a) == jnp.shape(b) else y
+    return hasten(y) if jnp.shape(a) == jnp.shape(b) else y
 
 
 def _spread(x: Array, other: Array) -> Array:
@@ -62,7 +64,7 @@ class Sum(Layer):
     def forward(self, *inputs: Any) -> Array:
         arrays = operands(inputs)
         require_equal_shapes(*arrays)
-        return vectorised(rounded_once(lambda *terms: functools.reduce(jnp.add, terms), *arrays))
+        return vectorised_sum(rounded_once(lambda *xs: functools.reduce(jnp.add, xs), *arrays))
 
 
 class Add(Layer):
@@ -75,7 +77,7 @@ class Add(Layer):
         self.require_finite("p", "q")
 
     def forward(self, a: Array, b: Array) -> Array:
-        return _broadcast(lambda a, b: self.p * a + self.q * b, a, b)
+        return _broadcast(lambda a, b: self.p * a + self.q * b, a, b, vectorised_sum)
 
 
 class Mul(Layer):
@@ -96,7 +98,7 @@ class Mul(Layer):
                 a, b = _spread(a, b), _spread(b, a)
             return self.p * a * b
 
-        return _broadcast(product, a, b)
+        return _broadcast(product, a, b, vectorised)
 
 
 class ScalarMul(Layer):

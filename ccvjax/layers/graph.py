@@ -14,9 +14,9 @@ from ccvjax.layers.containers import Container, as_module, call, spread
 from ccvjax.layers.symbols import Input, Operator, Symbol, symbols_in
 
 __all__ = ["Model"]
-from ccvjax.ops.pointwise import vectorised
+from ccvjax.ops.pointwise import vectorised_sum
 
-_NOT_ELEMENTWISE = (operator.getitem, operator.matmul)
+_SUMS = (operator.add, operator.sub)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Model(Container):
         for node in self.graph.nodes:
             if callable(node.function):
                 y = node.function(*fill(node.inputs))
-                values.append(y if node.function in _NOT_ELEMENTWISE else vectorised(y))
+                values.append(vectorised_sum(y) if node.function in _SUMS else y)
                 continue
             layer = self.layers[node.function]
             arguments: list[Any] = []

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, Float32
 
 from ccvjax import context
 from ccvjax.ops.arrays import is_float, narrow, widen
@@ -29,6 +29,8 @@ _QUARTER_TURN = (*_EXACT_PARTS, math.pi / 2 - sum(_EXACT_PARTS))
 _EXPONENTIAL = (1, 0.999999707, 0.499991483, 0.166676376, 0.0418980987, 0.00829028375)
 _NORMAL_ABOVE = (0.398942245, 0.033372699, 4.65087508e-3, 1.64325916e-4, 6.35999133e-6, 2.3386e-8)
 _NORMAL_BELOW = (1, 0.25031904, 0.0283789441, 1.85900517e-3, 7.24012527e-5, 1.21656678e-6)
+# Abramowitz and Stegun, 26.2.17: Φ(−x) / φ(x) as a series in 1 / (1 + 0.2316419 · x).
+_MILLS_RATIO = (0.31938153, -0.356563782, 1.781477937, -1.821255978, 1.330274429)
 # Beyond this, Φ is within 4e-8 of 0 or 1.
 _NORMAL_REACH = 5.4
 # ln 2 in parts. The first has 9 bits.
@@ -108,26 +110,31 @@ def _sigmoid(x: Array) -> Array:
 _sigmoid.defjvps(lambda t, y, _: t * (y * (1 - y)))
 
 
-def normal_cdf(x: Array) -> Array:
-    """`Φ(x)`, within 2e-7."""
-    return _normal_cdf(x) if x.dtype == jnp.float32 else jax.scipy.special.ndtr(x)
-
-
 @jax.custom_jvp
 @jax.jit
-def _normal_cdf(x: Array) -> Array:
+def times_normal_cdf(x: Float32[Array, "*shape"]) -> Array:
+    """`x · Φ(x)`, with Φ within 2e-7."""
     square = x * x
     fitted = 0.5 + x * _series(square, _NORMAL_ABOVE) / _series(square, _NORMAL_BELOW)
-    return jnp.where(square > _NORMAL_REACH**2, jnp.where(x > 0, 1, 0), fitted)
+    return x * jnp.where(square > _NORMAL_REACH**2, jnp.where(x > 0, 1, 0), fitted)
 
 
 @jax.custom_jvp
 @jax.jit
+def _its_slope(x: Array) -> Array:
+    """`Φ(x) + x · φ(x)`. It shares no step with the value, which XLA would keep in memory."""
+    density, t = _normal_density(x), 1 / (1 + 0.2316419 * abs(x))
+    tail = density * t * _series(t, _MILLS_RATIO)
+    return jnp.where(x > 0, 1 - tail, tail) + x * density
+
+
+@jax.custom_jvp
 def _normal_density(x: Array) -> Array:
     return _decay(0.5 * (x * x)) * (2 * math.pi) ** -0.5
 
 
-_normal_cdf.defjvps(lambda t, _, x: t * _normal_density(x))
+times_normal_cdf.defjvps(lambda t, _, x: t * _its_slope(x))
+_its_slope.defjvps(lambda t, _, x: t * ((2 - x * x) * _normal_density(x)))
 _normal_density.defjvps(lambda t, y, x: t * (-x * y))
 
 

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,9 @@ from jaxtyping import Array
 
 from ccvjax import context
 from ccvjax.ops.arrays import is_float, narrow, widen
+from ccvjax.ops.derivatives import with_tangent_of
 from ccvjax.ops.dispatch import unless_gpu
-from ccvjax.ops.elementary import normal_cdf, sigmoid
+from ccvjax.ops.elementary import sigmoid, times_normal_cdf
 
 _LARGE_LOOP = 2**13
 
@@ -41,27 +42,39 @@ def _apart(function: Callable[..., Array]) -> Callable[..., Array]:
     return apart
 
 
+def _is_large_loop(y: Any) -> bool:
+    is_large = isinstance(y, jax.core.Tracer) and isinstance(y.size, int) and y.size >= _LARGE_LOOP
+    return is_large and is_float(y) and context.platform() == "cpu"
+
+
+def _is_slow(y: Any) -> bool:
+    return jax.__version_info__ < (0, 12) and _is_large_loop(y) and y.dtype == jnp.float32
+
+
+def _select(y: Array) -> Array:
+    return lax.select(lax.optimization_barrier(jnp.ones((), bool)), y, jnp.zeros_like(y))
+
+
+_selected, _past_gradient = recomputed(_select), with_tangent_of(lambda y: y, _select)
+
+
 def vectorised_copy(y: Array) -> Array:
     """`y`, next to a conversion, a division, a pad or a transpose.
 
     A CPU runs such a loop at under half the speed unless it holds a broadcast. This one keeps every
     bit. A product with 1 would be taken into a sum that follows, and slow that down.
     """
-    is_large = isinstance(y, jax.core.Tracer) and isinstance(y.size, int) and y.size >= _LARGE_LOOP
-    if not (is_large and is_float(y) and context.platform() == "cpu"):
-        return y
-    return _selected(y)
-
-
-@recomputed
-def _selected(y: Array) -> Array:
-    return lax.select(lax.optimization_barrier(jnp.ones((), bool)), y, jnp.zeros_like(y))
+    return _selected(y) if _is_large_loop(y) else y
 
 
 def vectorised(y: Array) -> Array:
     """`vectorised_copy` for elementwise steps that involve no constant, which jax 0.12 mended."""
-    is_slow = jax.__version_info__ < (0, 12) and getattr(y, "dtype", None) == jnp.float32
-    return vectorised_copy(y) if is_slow else y
+    return _selected(y) if _is_slow(y) else y
+
+
+def vectorised_sum(y: Array) -> Array:
+    """`vectorised` for a sum, whose gradient needs no loop, and so should get none."""
+    return _past_gradient(y) if _is_slow(y) else y
 
 
 def widened_copy(x: Array) -> Array:
@@ -91,8 +104,8 @@ class Activated(NamedTuple):
 
 def gelu(x: Array, tanh: bool) -> Array:
     exact = EXACT_GELU
-    if context.platform() == "cpu":
-        exact = exact._replace(function=lambda x: x * normal_cdf(x))
+    if context.platform() == "cpu" and x.dtype.itemsize <= 4:
+        exact = exact._replace(function=times_normal_cdf)
     return _activate(TANH_GELU if tanh else exact, x)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ccvjax.ops.arrays import narrow
-from ccvjax.ops.elementary import normal_cdf, power, sigmoid, sine, softplus
+from ccvjax.ops.elementary import power, sigmoid, sine, softplus, times_normal_cdf
 from ccvjax.ops.extremes import extreme_of, place_of
 
 RANDOM = np.random.default_rng(0)
@@ -43,13 +43,17 @@ def test_sigmoid_keeps_its_relative_precision_and_saturates():
     np.testing.assert_allclose(slope, exact * (1 - exact), rtol=1e-6, atol=2e-7)
 
 
-def test_the_normal_distribution_and_two_derivatives():
-    x = np.float32([-1e30, 1e30, np.nan, 0, *np.linspace(-8, 8, 4001)])
-    density = np.exp(-(np.float64(x) ** 2) / 2) / math.sqrt(2 * math.pi)
-    exact = [math.erfc(-float(t) / math.sqrt(2)) / 2 for t in x], density, -x * density
-    (y, slope), (_, curvature) = value_and_slope(lambda x: value_and_slope(normal_cdf, x), x)
-    np.testing.assert_allclose((y, slope, curvature), exact, rtol=0, atol=2.5e-7)
-    assert y[:2].tolist() == [0, 1]
+def test_gelu_and_two_derivatives():
+    x = np.float32([-1e9, 1e9, np.nan, 0, *np.linspace(-8, 8, 4001)])
+    t = np.float64(x)
+    density = np.exp(-t * t / 2) / math.sqrt(2 * math.pi)
+    below = np.vectorize(math.erfc)(-t / math.sqrt(2)) / 2
+    first = functools.partial(value_and_slope, times_normal_cdf)
+    (y, slope), (_, curvature) = value_and_slope(first, x)
+    assert np.nanmax(abs(y - t * below) - 3e-7 * abs(t)) <= 0
+    np.testing.assert_array_equal(y[:4], [0, 1e9, np.nan, 0])
+    exact = below + t * density, (2 - t * t) * density
+    np.testing.assert_allclose((slope, curvature), exact, rtol=0, atol=4e-7)
 
 
 @pytest.mark.parametrize("exponent", [1.7, 0.5, -2.3])
