@@ -15,7 +15,7 @@ from ccvjax.ops.derivatives import Args, with_gradient
 from ccvjax.ops.dispatch import Lowering, dispatch, unless_cpu, unless_gpu
 from ccvjax.ops.pooling import FEW_TAPS
 from ccvjax.ops.sharding import varying_like
-from ccvjax.ops.windows import MANY_CHANNELS, unit_window
+from ccvjax.ops.windows import MANY_CHANNELS, take_rows, unit_window
 
 __all__ = ["upsample"]
 
@@ -56,9 +56,11 @@ def upsample(
     if not is_float(x):
         return _picked(x, axes)
 
+    pick = _picked if unless_cpu() else _picked_pixels
+
     def forward(x: Array) -> Array:
         if method == "nearest" and x.shape[-1] >= MANY_CHANNELS:
-            return _picked(widen(x), axes).astype(x.dtype)
+            return narrow(pick(widen(x), axes), x.dtype)
         # The longer rows of the earlier axes are the cheaper to gather, so they get the large side.
         return _resampled(x, reversed(list(enumerate(axes, 1))))
 
@@ -125,6 +127,14 @@ def _picked(x: Array, axes: list[Taps]) -> Array:
     for axis, taps in enumerate(axes, 1):
         x = x.take(taps.sources[:, 0], axis, mode="clip")
     return x
+
+
+def _picked_pixels(x: Array, axes: list[Taps]) -> Array:
+    """`_picked` as one gather, since on a CPU each gather of an inner axis ends in a transpose."""
+    pixel = jnp.arange(len(x))
+    for n, taps in zip(x.shape[1:-1], axes, strict=True):
+        pixel = pixel[..., None] * n + taps.sources[:, 0]
+    return take_rows(lax.collapse(x, 0, -1), pixel).reshape(*pixel.shape, x.shape[-1])
 
 
 def _resampled(x: Array, axes: Iterable[tuple[int, Taps]]) -> Array:

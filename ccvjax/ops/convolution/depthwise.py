@@ -7,12 +7,12 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array
 
 from ccvjax.ops.arrays import narrow, widen
 from ccvjax.ops.convolution.common import Source, tuned
 from ccvjax.ops.dispatch import Lowering, unless_cpu
+from ccvjax.ops.normalize.sums import UNROLLED, sum_each
 from ccvjax.ops.phases import phases_of
 from ccvjax.ops.products import unfused
 from ccvjax.ops.windows import Window
@@ -21,8 +21,6 @@ from ccvjax.ops.windows import Window
 MOST_TAPS = 256
 # The sums that one loop can keep in vector registers.
 SUMS_PER_LOOP = 9
-# Lengths of a sum that is unrolled, so that the loop over channels is the one to be vectorised.
-UNROLLED = (8, 7, 9, 10, 6, 11, 5, 4)
 
 
 def lowering(x: Array, kernel: Array, window: Window) -> Lowering:
@@ -86,7 +84,4 @@ def _sum_blocks(products: list[Array]) -> list[Array]:
         product.transpose(0, *blocks, *phases, -1).reshape(count // run, run, -1, shape[-1])
         for product in products
     ]
-    # One reduction of several operands fuses with the products. Separate ones would store them.
-    zeros = [np.zeros((), runs[0].dtype)] * len(runs)
-    partial = lax.reduce(runs, zeros, lambda a, b: list(map(operator.add, a, b)), (1,))
-    return [rows.sum(0) for rows in partial]
+    return [rows.sum(0) for rows in sum_each(runs, 1)]

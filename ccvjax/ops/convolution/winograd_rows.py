@@ -51,7 +51,8 @@ def _costs(x: Array, kernel: Array, window: Window) -> dict[int, float]:
     height, width = window.output_shape(x.shape[1:3])
     if x.size + len(x) * height * width * features > CACHED:
         return {}
-    per_row = width * (across * inputs * features + IMAGE_COST * (inputs + features))
+    # Starting a row takes as long as two of its pixels.
+    per_row = (width + 2) * (across * inputs * features + IMAGE_COST * (inputs + features))
     per_point = POINT_COST + KERNEL_COST * across * inputs * features
     tiles = {points - taps + 1: points for points in POINTS if points > taps > 1}
     return {

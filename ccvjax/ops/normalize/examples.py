@@ -13,8 +13,8 @@ from jaxtyping import Array
 from ccvjax.ops.arrays import narrow, widen
 from ccvjax.ops.derivatives import Args, with_gradient
 from ccvjax.ops.normalize.channels import private
-from ccvjax.ops.normalize.sums import moments, summed
-from ccvjax.ops.products import unfused
+from ccvjax.ops.normalize.sums import moments, summed, summed_together
+from ccvjax.ops.products import LIBRARY_SUM, unfused
 
 SHORT_ROW = 128
 
@@ -74,14 +74,15 @@ def fused(norm: Norm, x: Array, scale: Array, bias: Array) -> Array:
         (x, scale, _), (mean, gain) = args, statistics
         shared = tuple(axis for axis, n in enumerate(scale.shape) if n == 1)
         if norm.group_axis is None:
-            slope = average(lambda g, s, x, m: g * s * deviation(x, m), g, scale, x, mean)
-            level = average(jnp.multiply, g, scale) if norm.center else 0
-            to_scale = summed(shared, lambda g, a, x, m: g * a * deviation(x, m), g, gain, x, mean)
-            to_bias = summed(shared, lambda g: g, g)
+            terms = [lambda g, s, x, m: g * s * deviation(x, m), lambda g, s, x, m: g * s]
+            sums = summed_together(norm.axes, terms[: 1 + norm.center], g, scale, x, mean)
+            slope, level = sums[0] / count, sums[1] / count if norm.center else 0
+            terms = [lambda g, a, x, m: g * a * deviation(x, m), lambda g, a, x, m: g]
+            to_scale, to_bias = summed_together(shared, terms, g, gain, x, mean)
         else:
             # The scale is constant along `norm.axes`, so two sums over them serve all four.
-            along = summed(norm.axes, lambda g, x, m: g * (x - m), g, x, mean)
-            total = summed(norm.axes, lambda g: g, g)
+            terms = [lambda g, x, m: g * (x - m), lambda g, x, m: g]
+            along, total = summed_together(norm.axes, terms, g, x, mean)
             slope, level = (norm.pooled(part * scale / count) for part in (along, total))
             to_scale, to_bias = (part.sum(shared, keepdims=True) for part in (along * gain, total))
         # The other way round from the forward pass, or XLA would store the deviation for both.
@@ -90,7 +91,7 @@ def fused(norm: Norm, x: Array, scale: Array, bias: Array) -> Array:
         return narrow(to_x, x.dtype), to_scale, to_bias
 
     reference = functools.partial(plain, norm)
-    # XLA runs these as one call of its kernel library, with each row in the cache.
-    whole = x.dtype == jnp.float32 and norm.group_axis is None
+    # With enough rows, XLA runs these as one call of its kernel library, each row in the cache.
+    whole = x.dtype == jnp.float32 and norm.group_axis is None and x.size >= LIBRARY_SUM * count
     inference = unfused(reference) if whole and (count <= SHORT_ROW or not norm.center) else None
     return with_gradient(reference, forward, backward, inference)(x, scale, bias)

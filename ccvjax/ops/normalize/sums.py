@@ -2,17 +2,18 @@
 
 import functools
 import math
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array
 
 from ccvjax.ops.arrays import widen
 from ccvjax.ops.dispatch import unless_cpu
 from ccvjax.ops.products import unfused
-from ccvjax.ops.windows import MANY_CHANNELS
 
 # While a mean is within this many standard deviations of 0, the mean of the squares gives the
 # variance to a few parts in a million, which is cheaper than subtracting the mean first.
@@ -20,7 +21,11 @@ OFFSET = 3
 # With fewer elements, the calls cost more than the passes that they save.
 SMALL = 2**16
 # A sum over an outer axis is fast only from this many terms on.
-LONG_SUM = 64
+LONG_SUM = 32
+# The library spends as long on starting a row as on this many of its elements.
+LONG_ROW = 128
+# Lengths of a sum that is unrolled, so that the loop around it is the one to be vectorised.
+UNROLLED = (8, 7, 9, 10, 6, 11, 5, 4)
 
 
 def unless_large(x: Array) -> str | None:
@@ -44,10 +49,33 @@ def summed(axes: tuple[int, ...], term: Callable[..., Array], *arrays: Array) ->
         return run(term, axes, *arrays)
     shape = jnp.broadcast_shapes(*(array.shape for array in arrays))
     outer = tuple(axis for axis in axes if shape[axis] > 1)[:-1]
-    if shape[-1] < MANY_CHANNELS and math.prod(shape[axis] for axis in outer) >= LONG_SUM:
+    if shape[-1] < LONG_ROW and math.prod(shape[axis] for axis in outer) >= LONG_SUM:
         # Leaving one axis for later keeps the rows long enough to fill a vector.
         arrays, term = (unfused(functools.partial(run, term, outer))(*arrays),), lambda x: x
     return unfused(functools.partial(run, term, axes))(*arrays)
+
+
+def summed_together(
+    axes: tuple[int, ...], terms: Sequence[Callable[..., Array]], *arrays: Array
+) -> list[Array]:
+    """`summed` of each term, where one loop over the arrays first shortens all of the sums."""
+    shape = jnp.broadcast_shapes(*(array.shape for array in arrays))
+    runs = ((axis, n) for n in UNROLLED for axis in axes if shape[axis] % n == 0)
+    axis, run = next(((a, n) for a, n in runs if math.prod(shape[a:]) >= n * LONG_ROW), (0, 0))
+    if not run or len(terms) == 1:
+        return [summed(axes, term, *arrays) for term in terms]
+
+    def shortened(*arrays: Array) -> list[Array]:
+        split = (*shape[:axis], run, shape[axis] // run, *shape[axis + 1 :])
+        return sum_each([term(*map(widen, arrays)).reshape(split) for term in terms], axis)
+
+    return [summed(axes, lambda x: x, part) for part in unfused(shortened)(*arrays)]
+
+
+def sum_each(terms: list[Array], axis: int) -> list[Array]:
+    """One reduction of several operands fuses with their terms. Separate ones would store them."""
+    zeros = [np.zeros((), term.dtype) for term in terms]
+    return lax.reduce(terms, zeros, lambda a, b: list(map(operator.add, a, b)), (axis,))
 
 
 def moments(average: Callable[..., Array], x: Array) -> tuple[Array, Array]:
