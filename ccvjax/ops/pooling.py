@@ -5,6 +5,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -215,7 +216,9 @@ def _sliced_max(x: Array, window: Window, on_cpu: bool, on_gpu: bool) -> Array:
                 # A GPU fuses gathers into one loop, and would store each padded slice.
                 read = stage.taps_for_one_use if on_gpu else stage.taps
                 taps = [widen(tap) for tap in read(x, -np.inf)]
-                y = functools.reduce(jnp.maximum, taps).astype(x.dtype)
+                y = (_exactly if on_cpu else jnp.astype)(
+                    functools.reduce(jnp.maximum, taps), x.dtype
+                )
                 winners.append(_winners(taps))
             x = y
         return x, winners
@@ -242,7 +245,14 @@ def _sliced_max(x: Array, window: Window, on_cpu: bool, on_gpu: bool) -> Array:
 
 def _gathered_max(window: Window, x: Array) -> Array:
     taps = window.taps_for_one_use(widen(x), -np.inf)
-    return narrow(functools.reduce(jnp.maximum, taps), x.dtype)
+    return _exactly(functools.reduce(jnp.maximum, taps), x.dtype)
+
+
+def _exactly(y: Array, dtype: Any) -> Array:
+    """`y.astype(dtype)` for values that came from that type, so that none needs rounding."""
+    if dtype != jnp.bfloat16:
+        return y.astype(dtype)
+    return (y.view(jnp.uint32) >> 16).astype(jnp.uint16).view(dtype)
 
 
 def _equal_taps(window: Window, x: Array, y: Array) -> Array:

@@ -1,6 +1,7 @@
 """Transposed convolution."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +24,9 @@ from ccvjax.ops.windows import (
 )
 
 __all__ = ["conv_transpose"]
+
+# With fewer multiplications, the number of steps counts for more than the work in them.
+SMALL = 2**14
 
 
 def conv_transpose(
@@ -61,13 +65,14 @@ def conv_transpose(
     reference = functools.partial(_dilated, window, groups)
     forward = functools.partial(_forward, window, groups)
     backward = functools.partial(_backward, window, groups)
+    products = math.prod(x.shape[:-1]) * kernel.size
     lowerings = [
         Lowering(
             "xla",
             "the passes of conv, exchanged",
             with_gradient(reference, forward, backward),
             cannot=None if x.size and kernel.size else "the input is empty",
-            slower=unless_cpu(),
+            slower=unless_cpu() or ("the input is small" if products < SMALL else None),
         ),
         Lowering("reference", "dilated input", reference),
     ]

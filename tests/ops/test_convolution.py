@@ -133,6 +133,11 @@ def test_winograd_down_the_rows_equals_a_loop_and_keeps_examples_apart(height, s
     assert_close(y[1] / expected.std(), expected[1] / expected.std(), 3e-5)
 
 
+def test_a_kernel_larger_than_its_patches_equals_a_loop():
+    options = {"strides": (2, 1), "padding": ((0, 2), (1, 1)), "dilation": (1, 2)}
+    assert_equals_loop(normal(0, 2, 5, 6, 16), weights(3, 2, 16, 40), **options)
+
+
 def test_features_that_are_convolved_in_two_parts_keep_their_order():
     options = {**SAME, "strides": (2, 1)}
     assert_equals_loop(normal(0, 1, 5, 17, 64), weights(3, 3, 64, 72), **options)
@@ -180,9 +185,10 @@ def test_the_lowering_follows_the_shape_and_the_platform(x, kernel, options, exp
 
 
 @pytest.mark.parametrize(
-    ("shape", "groups"), [((2, 6, 6, 3), 1), ((2, 6, 6, 8), 8), ((4, 16, 16, 64), 1)]
+    ("shape", "groups"), [((2, 6, 6, 3), 1), ((2, 6, 6, 8), 8), ((5, 16, 16, 64), 1)]
 )
-def test_bfloat16_is_summed_in_float32(shape, groups):
+def test_bfloat16_is_summed_in_float32(shape, groups, monkeypatch):
+    monkeypatch.setattr(winograd, "_examples_per_slice", lambda *_: 2)
     x = normal(0, *shape).astype(jnp.bfloat16)
     kernel = weights(3, 3, shape[-1] // groups, shape[-1]).astype(jnp.bfloat16)
     results = value_and_gradients(functools.partial(ops.conv, groups=groups, **SAME), x, kernel)

@@ -4,10 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from ccvjax import ops
+from ccvjax.ops.normalize import sums
 from tests.support.checks import assert_close, assert_transforms, normal, value_and_gradients
 from tests.support.kernels import XLA_FOR_GPU
 
@@ -38,6 +39,7 @@ shapes = st.lists(st.sampled_from([5, 3, 17]), min_size=2, max_size=4)
 @pytest.mark.parametrize("backend", BACKENDS)
 @settings(max_examples=4)
 @given(shape=shapes, axis=st.sampled_from([(-1,), (0,), (-1, 0), (-2, -1)]))
+@example(shape=[14, 1024], axis=(-1,))
 def test_layer_and_rms_norm_follow_their_formulas(backend, shape, axis):
     x, axes = normal(0, *shape) + 3, tuple(a % len(shape) for a in axis)
     scale, bias = affine_for(x, axes)
@@ -69,12 +71,24 @@ def test_batch_norm_follows_its_formula(backend, shape):
         ({"reduce_axis": ()}, (2, 6, 5, 2, 2), (4,)),
     ],
 )
-def test_group_norm_follows_its_formula(options, grouped, axes):
+@pytest.mark.parametrize("small", [0, sums.SMALL], ids=["fused", "tiny"])
+def test_group_norm_follows_its_formula(options, grouped, axes, small, monkeypatch):
+    monkeypatch.setattr(sums, "SMALL", small)
     x, cut = normal(0, 2, 6, 5, 4) * 5, options.get("group_axis", 3)
     scale, bias = affine_for(x.reshape(grouped), (cut, cut + 1))
     norm = functools.partial(ops.group_norm, groups=2, backend="xla", **options)
     actual = value_and_gradients(norm, x, scale.ravel(), bias.ravel())
     expected = by_formula(x.reshape(grouped), scale, bias, axes)
+    assert_close(*(jax.tree.map(np.ravel, results) for results in (actual, expected)), 3e-4)
+
+
+@pytest.mark.parametrize("rows", [35, 37], ids=["in one loop", "row by row"])
+def test_group_norm_sums_a_larger_image_in_stages(rows):
+    x, grouped = normal(0, 2, rows, 11, 12) + 2, (2, rows, 11, 3, 4)
+    scale, bias = affine_for(x.reshape(grouped), (3, 4))
+    norm = functools.partial(ops.group_norm, groups=3, backend="xla")
+    actual = value_and_gradients(norm, x, scale.ravel(), bias.ravel())
+    expected = by_formula(x.reshape(grouped), scale, bias, (1, 2, 4))
     assert_close(*(jax.tree.map(np.ravel, results) for results in (actual, expected)), 3e-4)
 
 
@@ -87,7 +101,8 @@ NORMS = {
 
 
 @pytest.mark.parametrize("norm", NORMS)
-def test_a_large_offset_does_not_cancel_the_variance(norm):
+def test_a_large_offset_does_not_cancel_the_variance(norm, monkeypatch):
+    monkeypatch.setattr(sums, "SMALL", 0 if norm == "group" else sums.SMALL)
     x = np.tile([[10000, 10001, 10002], [-1, 0, 1]], 50)
     np.testing.assert_allclose(
         jax.jit(NORMS[norm])(x), np.tile([-1.2247, 0, 1.2247], (2, 50)), atol=2e-3

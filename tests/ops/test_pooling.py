@@ -71,6 +71,16 @@ def test_a_window_may_span_the_image(window):
     assert_close(ops.avg_pool(x, window), np.full((1, 1, 1, 1), 5.5))
 
 
+@pytest.mark.parametrize("padding", [0, (1, 1)])
+def test_a_bfloat16_maximum_is_one_of_its_inputs(padding):
+    column = jnp.array([-3.14, -2.7, -np.inf, np.nan, 1e38, 0.3], jnp.bfloat16)
+    pool = functools.partial(ops.max_pool, window=2, padding=padding)
+    y = jax.jit(pool)(jnp.tile(column[None, :, None], 16))
+    expected = column[np.array([0, 1, 3, 5] if padding else [1, 3, 4])]
+    assert y.dtype == jnp.bfloat16
+    np.testing.assert_array_equal(np.float32(y[0, :, 9]), np.float32(expected))
+
+
 def test_bfloat16_is_summed_in_float32():
     x = jnp.full((1, 40, 40, 2), 3, jnp.bfloat16)
     for pool in POOLS.values():

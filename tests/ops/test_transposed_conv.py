@@ -61,7 +61,8 @@ def test_any_window_follows_the_loop(axes, groups, backend):
 def test_slices_that_do_not_divide_the_batch(monkeypatch):
     monkeypatch.setattr(direct, "SLICE", 100)
     options = {"strides": 2, "padding": [(1, 0)], "dilation": 1, "output_padding": 0}
-    run, expected = (functools.partial(f, **options) for f in (ops.conv_transpose, loop))
+    run = functools.partial(ops.conv_transpose, backend="xla", **options)
+    expected = functools.partial(loop, **options)
     assert_follows(run, expected, normal(0, 7, 4, 2), normal(1, 3, 2, 16))
 
 

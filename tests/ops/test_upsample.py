@@ -47,10 +47,11 @@ def test_any_size_follows_the_loop(axes, method, align_corners):
     assert_follows(run, expected, normal(0, 2, *(n for n, _ in axes), 3))
 
 
-def test_whole_factors_of_many_channels_follow_the_loop():
-    options = {"size": [6, 4], "method": "nearest", "align_corners": False}
+@pytest.mark.parametrize("size", [[6, 4], [5, 3]], ids=["whole factors", "fractions"])
+def test_many_channels_follow_the_loop(size):
+    options = {"size": size, "method": "nearest", "align_corners": False}
     run, expected = (functools.partial(f, **options) for f in (ops.upsample, loop))
-    assert_follows(run, expected, normal(0, 1, 2, 2, 16))
+    assert_follows(run, expected, normal(0, 2, 2, 2, 16))
 
 
 def test_the_layer_rounds_its_size_and_takes_the_height_first():

@@ -15,6 +15,8 @@ from ccvjax.ops.normalize.channels import Rescaling
 from ccvjax.ops.sharding import varying_like
 from ccvjax.ops.windows import Window
 
+Convolve = Callable[[Array, Array, Window], Array]
+
 
 def plain(x: Array, kernel: Array, window: Window) -> Array:
     axes = "DHW"[-len(window.size) :]

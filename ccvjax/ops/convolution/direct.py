@@ -5,6 +5,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array
 
@@ -13,9 +14,15 @@ from ccvjax.ops.convolution import bands, winograd_rows
 from ccvjax.ops.convolution.common import Source, over_slices, plain, tuned
 from ccvjax.ops.dispatch import Lowering, unless_cpu
 from ccvjax.ops.phases import overlap_add, phases_of
-from ccvjax.ops.products import on_all_cores, summed_outer_products, unfused, wide_matmul
+from ccvjax.ops.products import (
+    on_all_cores,
+    summed_outer_products,
+    transposed,
+    unfused,
+    wide_matmul,
+)
 from ccvjax.ops.sharding import varying_like
-from ccvjax.ops.windows import MANY_CHANNELS, Window
+from ccvjax.ops.windows import MANY_CHANNELS, Window, pad_spatial
 
 # The elements of the patches that are held at one time.
 SLICE = 2**20
@@ -68,7 +75,7 @@ def forward(source: Source, kernel: Array, window: Window) -> Array:
         return bands.forward(_by_patches, source, kernel, window)
     if _is_narrow(x, window):
         # A row of the window is one run of memory, so it can count as a longer row of one channel.
-        x = _padded_rows(x, window)[..., None]
+        x = _padded_rows(x, window)
         kernel = kernel.reshape(*window.size[:-1], -1, 1, features)
         strides = (*window.strides[:-1], window.strides[-1] * inputs)
         window = Window(kernel.shape[:-2], strides, ((0, 0),) * len(strides), window.dilation)
@@ -123,6 +130,8 @@ def _backward(source: Source, kernel: Array, g: Array, window: Window) -> tuple[
 
 def _gradients(source: Source, kernel: Array, g: Array, window: Window) -> tuple[Array, Array]:
     x = source.read()
+    if x.shape[-1] >= MANY_CHANNELS and math.prod(g.shape[:-1]) <= g.shape[-1]:
+        return _gradients_of_few_pixels(x, kernel, g, window)
     spreads = max(window.strides) > 1 and x.shape[-1] >= MANY_CHANNELS
     to_x = (_spread if spreads else _by_phase)(g, kernel, window, x.shape[1:-1])
     if max(window.strides) > 1 or 2 * g.shape[-1] > x.shape[-1]:
@@ -130,6 +139,17 @@ def _gradients(source: Source, kernel: Array, g: Array, window: Window) -> tuple
     # Without a stride the two sides can change places, so that the patches are of the narrower.
     mirrored = _kernel_gradient(Source(g), x, phases_of(window, x.shape[1:-1]).window)
     return to_x, jnp.flip(mirrored, range(len(window.size))).mT
+
+
+def _gradients_of_few_pixels(
+    x: Array, kernel: Array, g: Array, window: Window
+) -> tuple[Array, Array]:
+    """The kernel is larger than all the patches, so neither it nor its gradient is rearranged."""
+    g, matrix = lax.collapse(g, 0, -1), lax.collapse(kernel, 0, -1)
+    patches = unfused(lambda g, matrix: wide_matmul(g, transposed(matrix)))(g, matrix)
+    to_x = overlap_add(patches.reshape(len(x), -1, x.shape[-1]), window, x.shape[1:-1])
+    to_kernel = summed_outer_products(unfused(window.patches)(x).reshape(len(g), -1), g)
+    return to_x, to_kernel.reshape(kernel.shape)
 
 
 def _kernel_gradient(source: Source, g: Array, window: Window) -> Array:
@@ -161,23 +181,28 @@ def _by_phase(g: Array, kernel: Array, window: Window, spatial: tuple[int, ...])
     """The input's gradient, as an unstrided convolution whose features are a block's phases."""
     inputs, features = kernel.shape[-2:]
     rank = len(spatial)
-    phases = phases_of(window, spatial)
+    # Blocks that start where a window does are read by the fewest outputs.
+    early = [before % s for (before, _), s in zip(window.padding, window.strides, strict=True)]
+    padding = tuple(
+        (before - n, after) for (before, after), n in zip(window.padding, early, strict=True)
+    )
+    phases = phases_of(window._replace(padding=padding), np.add(spatial, early).tolist())
     # Position -1, where a tap does not read a phase, finds the matrix of zeros.
     matrices = jnp.pad(kernel.reshape(-1, inputs, features), ((0, 1), (0, 0), (0, 0)))
     weights = matrices[phases.positions].reshape(*phases.window.size, -1, features).mT
     blocks = forward(Source(g), weights, phases.window)
     blocks = blocks.reshape(*blocks.shape[:-1], *window.strides, inputs)
     order = [axis + offset for axis in range(1, rank + 1) for offset in (0, rank)]
-    return phases.join(blocks.transpose(0, *order, -1))
+    return pad_spatial(phases.join(blocks.transpose(0, *order, -1)), [(-n, 0) for n in early])
 
 
 def _padded_rows(x: Array, window: Window) -> Array:
-    """The padded input with its last spatial axis and its channels as one."""
+    """The padded input as one channel, with its own folded into its last spatial axis."""
     *outer, last = window.padding
     padding = [*outer, [n * x.shape[-1] for n in last]]
     config = [(0, 0, 0), *((before, after, 0) for before, after in padding)]
     rows = lax.collapse(x, x.ndim - 2)
-    return unfused(lambda rows: lax.pad(rows, x.dtype.type(0), config))(rows)
+    return unfused(lambda rows: lax.pad(rows, x.dtype.type(0), config)[..., None])(rows)
 
 
 def _patches(x: Array, window: Window) -> Array:
@@ -192,7 +217,7 @@ def _patches(x: Array, window: Window) -> Array:
         rows.shape[1:], outputs, taps, window.strides, window.dilation, strict=False
     ):
         start = start * n + output * stride + tap * step
-    start = start * rows.shape[-1] + outputs[-1] * window.strides[-1] * inputs
+    start = start * rows.shape[-2] + outputs[-1] * window.strides[-1] * inputs
 
     def runs(flat: Array, starts: Array) -> Array:
         numbers, length = lax.GatherDimensionNumbers((1,), (), (0,)), window.size[-1] * inputs

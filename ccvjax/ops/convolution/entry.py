@@ -1,8 +1,5 @@
 """The checked entry of convolution."""
 
-import functools
-from collections.abc import Callable
-
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
@@ -11,7 +8,7 @@ from ccvjax.ops.arrays import as_float, describe
 from ccvjax.ops.convolution import depthwise, direct, frames, grouped, winograd
 from ccvjax.ops.convolution.common import Source, reference
 from ccvjax.ops.dispatch import Lowering, dispatch
-from ccvjax.ops.windows import Padding, Sizes, per_axis, spatial_shape, window_over
+from ccvjax.ops.windows import Padding, Sizes, Window, per_axis, spatial_shape, window_over
 
 __all__ = ["conv"]
 
@@ -69,19 +66,20 @@ def conv_from(
     dtype = jnp.result_type(x, kernel)
     lowerings = [Lowering("reference", "XLA convolution", reference(window))]
     if x.size and kernel.size:
-        ungrouped: Callable[..., Array] = functools.partial(
-            conv_from, None, groups=1, backend=backend
-        )
         lowerings[:0] = [
             depthwise.lowering(x, kernel, window),
-            frames.lowering(x, kernel, window, ungrouped),
+            frames.lowering(x, kernel, window, _ungrouped),
             winograd.lowering(x, kernel, window),
             direct.lowering(x, kernel, window),
-            grouped.lowering(x, kernel, lambda *pair: ungrouped(*pair, *window[1:])),
+            grouped.lowering(x, kernel, window, _ungrouped),
         ]
     args = (x.astype(dtype), kernel.astype(dtype), *lax.stop_gradient(source or ()))
     batched = (True, False, True, False)[: len(args)]
     return dispatch("conv", lowerings, args, backend=backend, batched=batched)
+
+
+def _ungrouped(x: Array, kernel: Array, window: Window) -> Array:
+    return conv_from(None, x, kernel, *window[1:], groups=1, backend="xla")
 
 
 def check_groups(groups: int, inputs: int, features: int) -> None:

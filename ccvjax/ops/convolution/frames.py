@@ -1,25 +1,22 @@
 """A 3-D convolution as a 2-D one, whose channels are those of the frames that the window spans."""
 
 import math
-from collections.abc import Callable
 
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from ccvjax.ops.convolution.common import Convolve
 from ccvjax.ops.dispatch import Lowering, unless_cpu
 from ccvjax.ops.windows import MANY_CHANNELS, Window, unit_window
 
 
-def lowering(x: Array, kernel: Array, window: Window, convolve: Callable[..., Array]) -> Lowering:
-    """`convolve` takes an input, a kernel, and strides, padding and dilation."""
-
+def lowering(x: Array, kernel: Array, window: Window, convolve: Convolve) -> Lowering:
     def run(x: Array, kernel: Array, *source: object) -> Array:
         fields = zip(window, unit_window(2), strict=True)
         frames = jnp.concatenate(Window._make(own[:1] + unit for own, unit in fields).taps(x), -1)
         kernel = jnp.moveaxis(kernel, 0, 2).reshape(*window.size[1:], -1, kernel.shape[-1])
-        y = convolve(
-            frames.reshape(-1, *frames.shape[2:]), kernel, *(own[1:] for own in window[1:])
-        )
+        within = Window._make(own[1:] for own in window)
+        y = convolve(frames.reshape(-1, *frames.shape[2:]), kernel, within)
         return y.reshape(*frames.shape[:2], *y.shape[1:])
 
     applies = x.ndim == 5 and kernel.shape[-2] == x.shape[-1] and math.prod(window.size) > 1

@@ -23,8 +23,8 @@ from ccvjax.ops.windows import Pairs, Window, pad_spatial, take_rows
 TILES = (2, 4)
 # The transformed elements that are held at one time, on the wider side of the product.
 SLICE = 3 * 2**18
-# The columns up to which XLA may not divide a product among threads.
-ONE_TASK = 128
+# With fewer columns than this, XLA may not divide a product among threads.
+ONE_TASK = 256
 # In multiplications of a direct convolution: the cost of one here, where the products are smaller,
 # and of transforming an element of an image and of a kernel.
 PRODUCT_COST, IMAGE_COST, KERNEL_COST = 1.25, 35, 80
@@ -101,7 +101,7 @@ _PASSES = functools.partial(bands.forward, _forward), functools.partial(bands.ba
 
 
 def _multiply(a: Float[Array, "points m k"], b: Float[Array, "points k n"]) -> Array:
-    return on_all_cores(jnp.matmul)(a, b) if b.shape[-1] <= ONE_TASK else a @ b
+    return on_all_cores(jnp.matmul)(a, b) if b.shape[-1] < ONE_TASK else a @ b
 
 
 def _transform_kernel(kernel: Array, tile: int) -> Float[Array, "points inputs features"]:

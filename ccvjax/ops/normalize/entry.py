@@ -13,8 +13,8 @@ from ccvjax.ops.arrays import as_float, describe, widen
 from ccvjax.ops.dispatch import Lowering, dispatch, unless_gpu
 from ccvjax.ops.normalize import standardized
 from ccvjax.ops.normalize.channels import Rescaling, channel_moments
-from ccvjax.ops.normalize.examples import Norm, fused, plain
-from ccvjax.ops.normalize.sums import unless_large
+from ccvjax.ops.normalize.examples import Norm, by_blocks, fused, plain
+from ccvjax.ops.normalize.sums import unless_large, unless_tiny
 
 __all__ = ["batch_norm", "group_norm", "layer_norm", "rms_norm"]
 
@@ -148,6 +148,13 @@ def _normalize(op: str, norm: Norm, args: tuple[Array, ...], backend: str | None
             functools.partial(fused, norm),
             cannot="it is for groups" if norm.group_axis is None else None,
             slower=unless_gpu(),
+        ),
+        Lowering(
+            "xla",
+            "an axis for the groups",
+            functools.partial(by_blocks, norm),
+            cannot=None if norm.group_axis is not None else "it is for groups",
+            slower=unless_tiny(args[0]),
         ),
         Lowering("reference", "two passes", functools.partial(plain, norm)),
     ]

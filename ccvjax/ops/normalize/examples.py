@@ -52,6 +52,14 @@ def plain(norm: Norm, x: Array, scale: Array | int, bias: Array | int) -> Array:
     return (deviation * gain * scale + bias).astype(x.dtype)
 
 
+def by_blocks(norm: Norm, *args: Array) -> Array:
+    """A group norm with an axis for its groups, which takes fewer steps but has short rows."""
+    cut = norm.group_axis or 0
+    axes = (cut + 1, *(axis + (axis > cut) for axis in norm.axes))
+    blocks = (a.reshape(*a.shape[:cut], norm.groups, -1, *a.shape[cut + 1 :]) for a in args)
+    return plain(Norm(axes, norm.epsilon), *blocks).reshape(args[0].shape)
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def fused(norm: Norm, x: Array, scale: Array, bias: Array) -> Array:
     """Each sum reads the input or the cotangent itself, so that nothing of their size is stored."""

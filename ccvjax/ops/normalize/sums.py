@@ -13,7 +13,7 @@ from jaxtyping import Array
 
 from ccvjax.ops.arrays import widen
 from ccvjax.ops.dispatch import unless_cpu
-from ccvjax.ops.products import unfused
+from ccvjax.ops.products import LIBRARY_SUM, unfused
 
 # While a mean is within this many standard deviations of 0, the mean of the squares gives the
 # variance to a few parts in a million, which is cheaper than subtracting the mean first.
@@ -33,6 +33,12 @@ def unless_large(x: Array) -> str | None:
     if jax.export.is_symbolic_dim(x.size):
         return "its size is not known"
     return unless_cpu() or ("the input is small" if x.size < SMALL else None)
+
+
+def unless_tiny(x: Array) -> str | None:
+    """The `slower` of a lowering that saves steps, at some cost for each element."""
+    is_tiny = not jax.export.is_symbolic_dim(x.size) and 0 < x.size < LIBRARY_SUM
+    return unless_cpu() or (None if is_tiny else "the input is not tiny")
 
 
 def summed(axes: tuple[int, ...], term: Callable[..., Array], *arrays: Array) -> Array:
@@ -58,11 +64,11 @@ def summed(axes: tuple[int, ...], term: Callable[..., Array], *arrays: Array) ->
 def summed_together(
     axes: tuple[int, ...], terms: Sequence[Callable[..., Array]], *arrays: Array
 ) -> list[Array]:
-    """`summed` of each term, where one loop over the arrays first shortens all of the sums."""
+    """`summed` of each term. On a CPU one loop over the arrays first shortens all of the sums."""
     shape = jnp.broadcast_shapes(*(array.shape for array in arrays))
     runs = ((axis, n) for n in UNROLLED for axis in axes if shape[axis] % n == 0)
     axis, run = next(((a, n) for a, n in runs if math.prod(shape[a:]) >= n * LONG_ROW), (0, 0))
-    if not run or len(terms) == 1:
+    if unless_cpu() or not run or len(terms) == 1:
         return [summed(axes, term, *arrays) for term in terms]
 
     def shortened(*arrays: Array) -> list[Array]:
