@@ -14,12 +14,13 @@ from ccvjax import layers as L
 from ccvjax.ops.feed_forward import feed_forward
 from ccvjax.ops.head import accelerated
 from ccvjax.ops.pointwise import TANH_GELU, Activated
-from tests.support.checks import assert_transforms, normal, value_and_gradients
+from tests.support.checks import assert_transforms, normal
 from tests.support.kernels import (
     GPU,
     ON_GPU,
     XLA_FOR_GPU,
     assert_compiles_for_h100,
+    assert_near,
     every_backend,
     kernel_test,
 )
@@ -30,16 +31,6 @@ SIZES = [(136, 128, 320)] + [(5000, 320, 2752), (8, 64, 64), (4096, 1024, 4096)]
 
 def narrow(seed, *shape, dtype=jnp.bfloat16):
     return normal(seed, *shape).astype(dtype)
-
-
-def assert_near(function, formula, *args):
-    """Results and gradients are within 16-bit rounding of the formula's in float32."""
-    results = value_and_gradients(function, *args)
-    expected = value_and_gradients(formula, *(x.astype(np.float32) for x in args))
-    for x, e in zip(*map(jax.tree.leaves, (results, expected)), strict=True):
-        assert np.linalg.norm(np.asarray(x, np.float32) - e) <= 0.01 * np.linalg.norm(e)
-    for _ in range(3 * ON_GPU):
-        jax.tree.map(np.testing.assert_array_equal, value_and_gradients(function, *args), results)
 
 
 @every_backend(XLA_FOR_GPU, GPU)

@@ -30,6 +30,7 @@ from jax.experimental import topologies
 
 import ccvjax as cx
 from ccvjax.pallas.requirements import OLDEST_JAX
+from tests.support.checks import value_and_gradients
 
 ON_GPU = os.environ.get("JAX_PLATFORMS", "").startswith("cuda")
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs JAX_PLATFORMS=cuda")
@@ -103,6 +104,17 @@ def every_backend(*backends, gpu_interpreter_since=OLDEST_JAX):
 
     chosen = backends or (REFERENCE, XLA, GPU, TPU)
     return pytest.mark.parametrize("backend", [param(backend) for backend in chosen])
+
+
+def assert_near(function, formula, *args, tolerance=0.01):
+    """Results and gradients are near the formula's in float32, and on a GPU the same each time."""
+    results = value_and_gradients(function, *args)
+    with jax.default_matmul_precision("highest"):
+        expected = value_and_gradients(formula, *(x.astype(np.float32) for x in args))
+    for x, e in zip(*map(jax.tree.leaves, (results, expected)), strict=True):
+        assert np.linalg.norm(np.asarray(x, np.float32) - e) <= tolerance * np.linalg.norm(e)
+    for _ in range(3 * ON_GPU):
+        jax.tree.map(np.testing.assert_array_equal, value_and_gradients(function, *args), results)
 
 
 @contextlib.contextmanager
