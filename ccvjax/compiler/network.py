@@ -38,7 +38,7 @@ class Network:
         self.model = as_module(model)
         self.specs = specs
         self._placement = placement
-        self._dtype = dtype
+        self.dtype = dtype
         self._compiled_under = context.current()
         self._shapes_seen: set[str] = set()
         self._frozen: frozenset[str] | None = None
@@ -66,7 +66,7 @@ class Network:
             context.updated(
                 train=train,
                 trainable=True,
-                dtype=self._dtype,
+                dtype=self.dtype,
                 mesh=self._placement.mesh,
                 frozen=self._frozen,
                 backend=chooser.backend,

@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array
 
 from ccvjax import context
+from ccvjax.compiler.launches import in_company
 from ccvjax.compiler.microbatches import over_microbatches
 from ccvjax.compiler.network import Network
 from ccvjax.compiler.placement import Placement
@@ -17,6 +18,7 @@ from ccvjax.compiler.saving import Saving
 from ccvjax.compiler.scopes import LOSS, UPDATE, scope_of
 from ccvjax.layers.reporting import Term
 from ccvjax.ops.arrays import widen
+from ccvjax.ops.dispatch import unless_gpu
 from ccvjax.training.objective import TOTAL, Objective, Terms
 from ccvjax.training.selectors import only, overlaid
 from ccvjax.training.state import State
@@ -34,6 +36,13 @@ class Steps:
     placement: Placement
     microbatches: int
     saving: Saving
+
+    @property
+    def joins_loops(self) -> bool:
+        """Not where memory is short, since a joined loop needs all its arrays at once."""
+        saves = self.saving != Saving() or any(x.recomputed for x in self.network.survey.calls)
+        with self.network.tracing(train=True):
+            return not (saves or unless_gpu())
 
     def vjp(self, function: Callable[..., Any], *args: Any) -> tuple[Any, Any, Any]:
         """`jax.vjp` with `has_aux`, under the options that save memory."""
@@ -99,6 +108,8 @@ class Steps:
             trainable: Any, collections: Any, key: Array, batch: Batch
         ) -> tuple[Any, Terms]:
             params = overlaid(state.params, trainable)
+            if self.joins_loops and self.network.dtype not in (None, jnp.float32):
+                params = in_company(params)
             with self.network.tracing(train=True):
                 _, collections, terms = self.terms(params, collections, key, batch, True)
             if not terms.losses:
@@ -143,6 +154,7 @@ class Steps:
         trainable = self.trainable(state.params)
         self.updater.check_state(trainable, state.opt_state)
         with scope_of(UPDATE):
+            grads = in_company(grads) if self.joins_loops else grads
             trainable, opt_state = self.updater.update(trainable, state.opt_state, grads, **extra)
         params = overlaid(state.params, trainable)
         return self.placement.settled(

@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
@@ -12,7 +13,11 @@ from ccvjax.layers.dense import Projection, project
 from ccvjax.layers.origins import Convolution, convolve, rescale
 from ccvjax.layers.spatial import CHANNELS_FIRST, Spatial
 from ccvjax.ops.arrays import widen
+from ccvjax.ops.convolution.gpu import is_pointwise, read_pixels
+from ccvjax.ops.dispatch import unless_gpu
 from ccvjax.ops.normalize.channels import Rescaling, channel_moments
+from ccvjax.ops.normalize.projected import normalized_product, pays
+from ccvjax.ops.windows import window_over
 
 __all__ = ["BatchNorm"]
 
@@ -55,15 +60,32 @@ class BatchNorm(Spatial):
         if (producer := context.origin_of(x, Convolution)) and producer.bias is not None:
             context.note_fusion("leaves out the convolution's bias, which the mean cancels")
             x, offset = producer.product, producer.bias
-        # `init` may run outside the mapped axis.
-        axis_name = None if self.is_initializing() else self.axis_name
-        center, variance = channel_moments(x, axis_name, transposed=self.format in CHANNELS_FIRST)
+        if producer and self.axis_name is None and (operands := _widening(producer)):
+            context.note_fusion("takes its statistics from the convolution's input, and folds in")
+            y, (center, variance) = normalized_product(*operands, scale, bias, self.epsilon)
+        else:
+            # `init` may run outside the mapped axis.
+            axis_name = None if self.is_initializing() else self.axis_name
+            is_transposed = self.format in CHANNELS_FIRST
+            center, variance = channel_moments(x, axis_name, transposed=is_transposed)
+            y = rescale(Rescaling(x, center, scale * lax.rsqrt(variance + self.epsilon), bias))
         if not self.is_initializing():
             for stored, batch in ((mean, center + offset), (var, variance)):
                 moved = self.momentum * stored.value + (1 - self.momentum) * batch
                 stored.value = lax.stop_gradient(moved).astype(stored.value.dtype)
-        gain = scale * lax.rsqrt(variance + self.epsilon)
-        return self.formatted(rescale(Rescaling(x, center, gain, bias)))
+        return self.formatted(y)
+
+
+def _widening(producer: Convolution) -> tuple[Array, Array] | None:
+    """The operands of the convolution as a product, if `normalized_product` is faster for them."""
+    x, kernel, _, options, _ = producer
+    placing = (options[name] for name in ("strides", "padding", "dilation"))
+    window = window_over(x.shape[1:-1], kernel.shape[:-2], *placing)
+    is_explicit = jax.typeof(x).sharding.mesh.explicit_axes
+    if unless_gpu() or is_explicit or not is_pointwise(x, kernel, window):
+        return None
+    pixels = read_pixels(x, window)
+    return (pixels, lax.collapse(kernel, 0, -1)) if pays(pixels, kernel.shape[-1]) else None
 
 
 def _folded(rescaling: Rescaling) -> Array:

@@ -46,7 +46,12 @@ def rescale(rescaling: Rescaling) -> Array:
 
 
 def rectify(x: Array) -> Array:
-    y = jax.nn.relu(x) if unless_gpu() else relu_by_result(x)
+    if unless_gpu():
+        y = jax.nn.relu(x)
+    elif rescaling := context.origin_of(x, Rescaling):
+        y = rescaling.rectified()
+    else:
+        y = relu_by_result(x)
     return context.note_origin(y, Rectified(x))
 
 

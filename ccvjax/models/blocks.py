@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 
 import ccvjax as cx
 from ccvjax import layers as L
+from ccvjax.layers.dense import together
 from ccvjax.models.tokens import Cache, Tokens
 
 ACTIVATIONS: dict[str, Callable[[], cx.Layer]] = {
@@ -107,12 +108,16 @@ class SelfAttention(cx.Layer):
     def forward(
         self, x: Float[Array, "batch length width"], tokens: Tokens | None = None
     ) -> Float[Array, "batch length width"]:
-        def in_heads(name: str, heads: int) -> Array:
-            y = L.Dense(heads * self.head_size, self.qkv_bias, name=name)(x)
-            return y.reshape(*x.shape[:2], heads, self.head_size)
+        def projected(name: str, heads: int) -> Array:
+            return L.Dense(heads * self.head_size, self.qkv_bias, name=name)(x)
 
-        q = in_heads("query", self.heads)
-        k, v = in_heads("key", self.kv_heads), in_heads("value", self.kv_heads)
+        def in_heads(y: Array) -> Array:
+            return y.reshape(*x.shape[:2], y.shape[2] // self.head_size, self.head_size)
+
+        # Once, so that the projections read one array.
+        x = self.cast(x)
+        roles = {"query": self.heads, "key": self.kv_heads, "value": self.kv_heads}
+        q, k, v = map(in_heads, together(*map(projected, roles, roles.values())))
         if self.norm_epsilon is not None:
             q = L.RMSNorm(self.norm_epsilon, name="query_norm")(q)
             k = L.RMSNorm(self.norm_epsilon, name="key_norm")(k)
@@ -124,7 +129,7 @@ class SelfAttention(cx.Layer):
         else:
             y = attend(q, k, v, segment_ids=tokens and tokens.documents)
         if self.gated:
-            y *= L.Sigmoid()(in_heads("gate", self.heads))
+            y *= L.Sigmoid()(in_heads(projected("gate", self.heads)))
         return L.Dense(x.shape[-1], self.output_bias, name="output")(jax.lax.collapse(y, 2))
 
     @nn.nowrap

@@ -52,6 +52,12 @@ def as_float(value: Any) -> Array:
     return x if is_float(x) else x.astype(jnp.float32)
 
 
+def as_rows(x: Array) -> Array:
+    """`x` with its batch axes joined, unless its sharding forbids that."""
+    keeps_axes = x.ndim <= 2 or jax.typeof(x).sharding.mesh.explicit_axes
+    return x if keeps_axes else jax.lax.collapse(x, 0, -1)
+
+
 def widen(x: Array) -> Array:
     """`x` in at least float32, for sums and statistics."""
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))

@@ -41,7 +41,10 @@ def feed_forward(
         def backward(args: Args, hidden: Array, g: Array) -> Args:
             x, up, _, down = args
             to_hidden, active, to_bias = pull_back(g, down, hidden)
-            return to_hidden @ up.T, x.T @ to_hidden, to_bias, active.T @ g
+            to_x, to_up, to_down = to_hidden @ up.T, x.T @ to_hidden, active.T @ g
+            # XLA would put off the kernels' gradients to the end, and hold both wide arrays.
+            to_x, to_up, to_down = lax.optimization_barrier((to_x, to_up, to_down))
+            return to_x, to_up, to_bias, to_down
 
         return with_gradient(reference, forward, backward)
 

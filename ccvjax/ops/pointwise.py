@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array
 
 from ccvjax import context
-from ccvjax.ops.arrays import is_float, narrow, widen
+from ccvjax.ops.arrays import as_rows, is_float, narrow, widen
 from ccvjax.ops.derivatives import with_tangent_of
 from ccvjax.ops.dispatch import unless_gpu
 from ccvjax.ops.elementary import sigmoid, times_normal_cdf
@@ -125,9 +125,11 @@ def relu_by_result(x: Array) -> Array:
 
 @relu_by_result.defjvp
 def _relu_tangent(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    # As the rows that products take and give, since XLA does not fuse across a reshape.
+    x, tangent = map(as_rows, (*primals, *tangents))
     # Or else XLA would compute the mask anew from all that the input was made of.
-    y = lax.optimization_barrier(relu_by_result(*primals))
-    return y, jnp.where(y > 0, *tangents, 0)
+    y, shape = lax.optimization_barrier(relu_by_result(x)), primals[0].shape
+    return y.reshape(shape), jnp.where(y > 0, tangent, 0).reshape(shape)
 
 
 def dropout(x: Array, key: Array, rate: float, mask_shape: tuple[int, ...]) -> Array:

@@ -231,6 +231,13 @@ def _sliced_max(x: Array, window: Window, on_cpu: bool, on_gpu: bool) -> Array:
         g /= ties
         for stage, bits, x in reversed(list(zip(stages, winners, [*args, *winners], strict=False))):
             phases = phases_of(stage, x.shape[1:-1])
+            if on_gpu:
+                # Or else XLA would divide and pad again for each element that reads a share.
+                back, shares = phases.window, g.astype(args[0].dtype)
+                padded = [pad_spatial(part, back.padding) for part in (bits, shares)]
+                bits, shares = lax.optimization_barrier(padded)
+                back = back._replace(padding=unit_window(len(back.size)).padding)
+                g, phases = widen(shares), phases._replace(window=back)
             table = np.where(phases.positions < 0, 0, 1 << phases.positions.clip(0))
             flags = phases.spread(jnp.asarray(table[..., None].astype(bits.dtype)))
             terms = zip(flags, phases.taps(bits), phases.taps(g), strict=True)

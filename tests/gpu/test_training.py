@@ -75,6 +75,17 @@ def test_a_saved_state_evaluates_and_predicts_the_same(tmp_path):
     assert program.evaluate(state, (x, y), batch_size=BATCH) == pytest.approx(expected, abs=2e-3)
 
 
+@pytest.mark.parametrize("dtype", [None, jnp.bfloat16])
+@pytest.mark.parametrize("layer", [L.Dense(64), L.Conv(64, 3)], ids=["Dense", "Conv"])
+def test_nan_passes_a_relu_that_fuses_with_the_product_before_it(layer, dtype):
+    x, y = np.ones((8, 16, 16, 64), np.float32), np.zeros(8, np.int32)
+    x[0, 0, 0, 0] = np.nan
+    model = cx.Sequential([layer, L.ReLU(), L.Flatten(), L.Dense(2)])
+    program, state = started(model, x, dtype=dtype)
+    assert np.isnan(program.step(state, x, y)[1]["loss"])
+    assert np.isnan(program.predict(state, x)[:, 0]).tolist() == [True] + [False] * 7
+
+
 def test_fit_stops_before_an_id_out_of_range():
     x, y = sentences(3 * BATCH)
     x = x.copy()

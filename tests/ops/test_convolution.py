@@ -180,7 +180,10 @@ def test_bands_that_do_not_divide_a_large_image_count_each_row_once(channels, st
 @pytest.mark.usefixtures("cpu_lowerings")
 def test_the_lowering_follows_the_shape_and_the_platform(x, kernel, options, expected):
     assert lowering_of(x, kernel, padding="same", **options) == expected
-    with cx.backend(None, platform="cuda"):
+    with cx.backend("xla", platform="cuda"):
+        on_gpu = "matrix product" if kernel[0] == 1 else "cuDNN"
+        assert lowering_of(x, kernel, padding="same", **options) == on_gpu
+    with cx.backend(None, platform="tpu"):
         assert lowering_of(x, kernel, padding="same", **options) == "XLA convolution"
 
 

@@ -5,7 +5,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from ccvjax.ops.arrays import as_float, describe
-from ccvjax.ops.convolution import depthwise, direct, frames, grouped, winograd
+from ccvjax.ops.convolution import depthwise, direct, frames, gpu, grouped, winograd
 from ccvjax.ops.convolution.common import Source, reference
 from ccvjax.ops.dispatch import Lowering, dispatch
 from ccvjax.ops.windows import Padding, Sizes, Window, per_axis, spatial_shape, window_over
@@ -31,8 +31,9 @@ def conv(
 
     On the CPU a wide convolution may use Winograd's algorithm, whose float32 error is about 1e-5 of
     the output's scale. There a NaN or infinity spreads over its tiles, of up to 7 rows and 4
-    columns, and in a convolution of narrow groups to the neighbouring groups. It never reaches
-    another example.
+    columns, and in a convolution of narrow groups to the neighbouring groups. On a GPU it may reach
+    the neighbouring outputs of a strided convolution of few channels. It never reaches another
+    example.
     """
     return conv_from(
         None, as_float(x), as_float(kernel), strides, padding, dilation, groups, backend
@@ -72,6 +73,7 @@ def conv_from(
             winograd.lowering(x, kernel, window),
             direct.lowering(x, kernel, window),
             grouped.lowering(x, kernel, window, _ungrouped),
+            *gpu.lowerings(x, kernel, window),
         ]
     args = (x.astype(dtype), kernel.astype(dtype), *lax.stop_gradient(source or ()))
     batched = (True, False, True, False)[: len(args)]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from ccvjax.ops.arrays import narrow, widen
+from ccvjax.ops.arrays import as_rows, narrow, widen
 from ccvjax.ops.dispatch import Lowering, dispatch, unless_gpu
 from ccvjax.ops.normalize.sums import moments, summed, unless_large
 
@@ -35,6 +35,10 @@ class Rescaling(NamedTuple):
     def run(self) -> Array:
         return narrow(_rescale(widen(self.x), *self[1:]), self.x.dtype)
 
+    def rectified(self) -> Array:
+        """`relu(run())`. Both passes of its gradient find the mask in `x`, and store nothing."""
+        return _rectified(*self)
+
 
 @jax.custom_jvp
 def _rescale(x: Array, mean: Array, gain: Array, bias: Array) -> Array:
@@ -50,6 +54,29 @@ def _rescale_tangent(
     return _rescale(*primals), to_x * gain + (x - private(1, mean)) * to_gain + (
         to_bias - to_mean * gain
     )
+
+
+@jax.custom_jvp
+def _rectified(*rescaling: Array) -> Array:
+    return jax.nn.relu(Rescaling(*rescaling).run())
+
+
+@_rectified.defjvp
+def _rectified_tangent(
+    primals: tuple[Array, ...], tangents: tuple[Array, ...]
+) -> tuple[Array, Array]:
+    @jax.checkpoint
+    def tangent(x: Array, mean: Array, gain: Array, bias: Array, *to: Array) -> Array:
+        to_x, to_mean, to_gain, to_bias = to
+        # The other way round for the sums, or XLA would store what the two passes share.
+        excess, shortfall = widen(x) - mean, mean - widen(x)
+        of_statistics = to_bias - to_mean * gain - shortfall * to_gain
+        direct = jnp.where(excess * gain > -bias, widen(to_x) * gain, 0)
+        return (direct + jnp.where(shortfall * gain < bias, of_statistics, 0)).astype(x.dtype)
+
+    # As the rows that products take and give, since XLA does not fuse across a reshape.
+    shape, rows = primals[0].shape, list(map(as_rows, primals))
+    return _rectified(*rows).reshape(shape), tangent(*rows, *map(as_rows, tangents)).reshape(shape)
 
 
 def channel_moments(
@@ -68,7 +95,7 @@ def channel_moments(
         Lowering(
             "xla",
             "one pass, fused gradient",
-            functools.partial(_moments, _in_one_pass, axis_name),
+            lambda x: _moments(_in_one_pass, axis_name, as_rows(x)),
             cannot=None if x.dtype == jnp.bfloat16 else "it is accurate enough only for bfloat16",
             slower=unless_gpu(),
         ),
