@@ -69,7 +69,7 @@ class Interfaces:
         ours = functools.partial(jax.jit(self._ours), self.variables, *self.inputs)
         if name == "predict":
             program = cx.compile(self.work.ours, *self.inputs)
-            state = program.init(self.key, self.variables)
+            state = _started(program, self.variables)
             ours = functools.partial(program.predict, state, _as_batch(self.inputs))
         variables = self.operands.torch_variables(self.operands.variables)
         inputs = self.operands.torch_inputs()
@@ -127,7 +127,7 @@ class Interfaces:
         loss, batch = self.work.loss, (self.operands.inputs, self.operands.targets)
         optimizer = optax.sgd(RATE)
         program = cx.compile(model, *self.inputs, loss=loss.ours, optimizer=optimizer, donate=True)
-        state = program.init(self.key, jax.tree.map(np.array, variables))
+        state = _started(program, jax.tree.map(np.array, variables))
         rest = jax.device_put(jax.tree.map(np.array, variables))
         params = rest.pop("params")
 
@@ -204,6 +204,16 @@ class Interfaces:
 
         variables = {"params": {"offset": {"value": np.zeros(shape, np.float32)}}}
         return model, variables, shifted(self.work.jax), shifted(self.work.torch)
+
+
+def _started(program: cx.Program, variables: Any) -> cx.State:
+    """`program.init` for plain SGD, without the compilation that takes a tenth of the sweep."""
+    like = jax.eval_shape(program.init, jax.random.key(0))
+    state = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), like)
+    collections = dict(variables)
+    return jax.device_put(
+        state.replace(params=collections.pop("params", {}), collections=collections)
+    )
 
 
 def _by_name(variables: Any, cast: Function | None) -> dict[str, Any]:
