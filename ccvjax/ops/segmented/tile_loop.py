@@ -14,6 +14,7 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from ccvjax import context
+from ccvjax.ops.products import wide_matmul
 from ccvjax.ops.sharding import varying_like
 from ccvjax.tiling.runs import Runs, row_tiles
 
@@ -40,7 +41,7 @@ class Tile(NamedTuple):
         return _update(y, self.own(values.astype(y.dtype), self.window(y)), self.start)
 
     def times(self, x: Array, kernels: Array) -> Array:
-        return _dot(x.astype(kernels.dtype), _slice(kernels, self.expert, 1)[0])
+        return wide_matmul(x.astype(kernels.dtype), _slice(kernels, self.expert, 1)[0])
 
     def pull_back(
         self, x: Array, kernels: Sequence[Array], gs: Sequence[Array], totals: Sequence[Array]
@@ -54,8 +55,10 @@ class Tile(NamedTuple):
         x, *gs = (self.own(rows.astype(dtype)) for rows in (x, *gs))
         parts, sums = [], []
         for kernel, g, total in zip(kernels, gs, totals, strict=True):
-            parts.append(_dot(g, _slice(kernel, self.expert, 1)[0].T))
-            sums.append(_update(total, _slice(total, self.expert, 1) + _dot(x.T, g), self.expert))
+            parts.append(wide_matmul(g, _slice(kernel, self.expert, 1)[0].T))
+            sums.append(
+                _update(total, _slice(total, self.expert, 1) + wide_matmul(x.T, g), self.expert)
+            )
         return functools.reduce(jnp.add, parts), sums
 
 
@@ -104,10 +107,6 @@ def wide_zeros(like: Array, shape: Sequence[int] | None = None) -> Array:
 
 def wide(x: Array) -> Any:
     return jnp.promote_types(x.dtype, jnp.float32)
-
-
-def _dot(left: Array, right: Array) -> Array:
-    return jnp.matmul(left, right, preferred_element_type=wide(left))
 
 
 def _slice(x: Array, start: Array, size: int) -> Array:
