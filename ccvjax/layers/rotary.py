@@ -1,6 +1,7 @@
 """The parts of rotary embeddings."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
@@ -11,8 +12,7 @@ from ccvjax import context
 from ccvjax.layers.base import Layer
 from ccvjax.layers.operands import require_broadcast, require_even_width
 from ccvjax.ops.arrays import narrow, widen
-from ccvjax.ops.products import unfused_linear
-from ccvjax.ops.views import swapped_halves
+from ccvjax.ops.products import unfused
 
 __all__ = ["Cmul", "RotateHalf"]
 
@@ -25,18 +25,20 @@ def complex_product(
     if b.shape[-1:] != a.shape[-1:]:
         raise ValueError(f"The second input needs a last axis of size {a.shape[-1]}, as the first.")
     require_broadcast(a.shape, b.shape)
-    product = _pair_by_pair if context.platform() == "cpu" else _part_by_part
-    return product(conjugate, widen(a), widen(b))
+    a, b = widen(a), widen(b)
+    if context.platform() == "cpu":
+        return _pair_by_pair(conjugate, a, b)
+    return _part_by_part(lambda x: jnp.unstack(_pairs(x), axis=-1), conjugate, a, b)
 
 
 def _pairs(x: Array) -> Array:
     return x.reshape(*x.shape[:-1], x.shape[-1] // 2, 2)
 
 
-def _part_by_part(conjugate: bool, a: Array, b: Array) -> Array:
+def _part_by_part(parts: Callable[[Array], Any], conjugate: bool, a: Array, b: Array) -> Array:
     # The gradient then takes one sum of whole rows. Summing each part is ten times slower.
     a, b = jnp.broadcast_arrays(a, b)
-    (a_re, a_im), (b_re, b_im) = (jnp.unstack(_pairs(x), axis=-1) for x in (a, b))
+    (a_re, a_im), (b_re, b_im) = parts(a), parts(b)
     if conjugate:
         b_im = -b_im
     pairs = jnp.stack([a_re * b_re - a_im * b_im, a_re * b_im + a_im * b_re], axis=-1)
@@ -51,15 +53,14 @@ def _pair_by_pair(conjugate: bool, a: Array, b: Array) -> Array:
         is_negated = jnp.arange(2) == int(conjugate)
         return a * b[..., :1] + a[..., ::-1] * jnp.where(is_negated, -b[..., 1:], b[..., 1:])
 
-    pairs = unfused_linear(product)(_pairs(a), _pairs(b))
-    return pairs.reshape(jnp.broadcast_shapes(a.shape, b.shape))
+    return unfused(product)(_pairs(a), _pairs(b)).reshape(jnp.broadcast_shapes(a.shape, b.shape))
 
 
 @_pair_by_pair.defjvp
-def _product_tangent(conjugate: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    (a, b), (to_a, to_b) = primals, tangents
-    tangent = _pair_by_pair.fun(conjugate, to_a, b) + _part_by_part(conjugate, a, to_b)
-    return _pair_by_pair(conjugate, a, b), tangent
+def _fusible_passes(conjugate: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """In training, the passes that this form shares with its neighbours are worth more."""
+    product = functools.partial(_part_by_part, lambda x: (x[..., ::2], x[..., 1::2]), conjugate)
+    return jax.jvp(product, primals, tangents)
 
 
 class Cmul(Layer):
@@ -89,4 +90,4 @@ class RotateHalf(Layer):
 
     def forward(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
         require_even_width(x)
-        return swapped_halves(x)
+        return jnp.roll(x, x.shape[-1] // 2, axis=-1)

@@ -6,6 +6,7 @@ Each is within a few units in the last place of float32. Other devices and float
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -95,19 +96,44 @@ def _decay(x: Array) -> Array:
     return _exp(-jnp.where(x > 88, 88, x))
 
 
+def _has_slow_sigmoid(x: Array) -> bool:
+    is_large = isinstance(x.size, int) and x.size >= _FEWEST_SIGMOIDS
+    return _is_slow(x) and is_large and x.dtype == jnp.float32
+
+
 def sigmoid(x: Array) -> Array:
     """`1 / (1 + e⁻ˣ)`."""
-    is_large = isinstance(x.size, int) and x.size >= _FEWEST_SIGMOIDS
-    return _sigmoid(x) if _is_slow(x) and is_large and x.itemsize == 4 else jax.nn.sigmoid(x)
+    return _sigmoid(x, -89) if _has_slow_sigmoid(x) else jax.nn.sigmoid(x)
 
 
-@jax.custom_jvp
-@jax.jit
-def _sigmoid(x: Array) -> Array:
-    return 1 / (1 + _decay(jnp.where(x < -89, -89, x)))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+@functools.partial(jax.jit, static_argnums=1)
+def _sigmoid(x: Array, floor: float) -> Array:
+    return 1 / (1 + _decay(jnp.where(x < floor, floor, x)))
 
 
-_sigmoid.defjvps(lambda t, y, _: t * (y * (1 - y)))
+@_sigmoid.defjvp
+def _sigmoid_tangent(floor: float, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    y = _sigmoid(*primals, floor)
+    return y, tangents[0] * (y * (1 - y))
+
+
+def times_sigmoid(x: Array, beta: float) -> Array:
+    """`x · σ(beta · x)`."""
+    return _times_sigmoid(x, beta) if _has_slow_sigmoid(x) else x * jax.nn.sigmoid(beta * x)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _times_sigmoid(x: Array, beta: float) -> Array:
+    return x * _sigmoid(beta * x, -89)
+
+
+@_times_sigmoid.defjvp
+def _times_sigmoid_tangent(beta: float, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    # Another floor gives the same values, and keeps XLA from holding them between the passes.
+    z = beta * primals[0]
+    gate = _sigmoid(z, -88.75)
+    return _times_sigmoid(*primals, beta), tangents[0] * (gate + z * (gate * (1 - gate)))
 
 
 @jax.custom_jvp

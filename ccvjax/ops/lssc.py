@@ -91,8 +91,12 @@ def lssc_decompress(
         lax.bitcast_convert_type(bound, _checked_dtype(dtype)).astype(jnp.float32)
         for bound in bounds
     )
-    codes = jnp.concatenate([top >> _SHIFTS, bottom >> _SHIFTS], axis=-4) & 3
-    share = codes.astype(jnp.float32) / 3
+    if by_block:
+        both = top.astype(jnp.uint32) | bottom.astype(jnp.uint32) << 16
+        codes = (both >> 2 * jnp.arange(16, dtype=jnp.uint32)).astype(jnp.int32)
+    else:
+        codes = jnp.concatenate([top >> _SHIFTS, bottom >> _SHIFTS], axis=-4)
+    share = (codes & 3).astype(jnp.float32) / 3
     image = (low * (1 - share) + high * share).astype(dtype)
     if by_block:
         image = image.reshape(*batch, rows, columns, 4, 4).swapaxes(-3, -2)

@@ -90,7 +90,7 @@ def times_kernel(
     else:
         odd = "the kernel has an odd number of rows" if len(kernel) % 2 else None
         tuned = Lowering("xla", "two halves", _in_halves, cannot=odd)
-    lowerings = [tuned, Lowering("reference", "dot", jnp.matmul)]
+    lowerings = [tuned, Lowering("reference", "dot", _row_times)]
     y = dispatch("matmul", lowerings, (x, kernel), backend=None)
     return narrow(y if bias is None else y + bias.astype(y.dtype), x.dtype)
 

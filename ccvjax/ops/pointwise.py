@@ -14,7 +14,7 @@ from ccvjax import context
 from ccvjax.ops.arrays import as_rows, is_float, narrow, widen
 from ccvjax.ops.derivatives import with_tangent_of
 from ccvjax.ops.dispatch import unless_gpu
-from ccvjax.ops.elementary import sigmoid, times_normal_cdf
+from ccvjax.ops.elementary import times_normal_cdf, times_sigmoid
 
 _LARGE_LOOP = 2**13
 
@@ -110,7 +110,7 @@ def gelu(x: Array, tanh: bool) -> Array:
 
 
 def swish(x: Array, beta: float) -> Array:
-    return _activate(Activation(lambda x: x * sigmoid(beta * x), (beta / 2,)), x)
+    return _activate(Activation(lambda x: times_sigmoid(x, beta), (beta / 2,)), x)
 
 
 def _activate(activation: Activation, x: Array) -> Array:

@@ -10,14 +10,12 @@ from jaxtyping import Array
 
 from ccvjax import context
 from ccvjax.ops.derivatives import with_tangent_of
-from ccvjax.ops.pointwise import vectorised_copy
-from ccvjax.ops.products import unfused, unfused_linear
+from ccvjax.ops.pointwise import vectorised, vectorised_copy
+from ccvjax.ops.products import unfused
 from ccvjax.ops.sharding import per_device
 
 # Elements that fill two vectors.
 _LONG_ROW = 16
-
-_flipped = unfused_linear(lambda halves: jnp.flip(halves, -2))
 
 
 def strided_view(x: Array, shape: Sequence[int], strides: Sequence[int], start: int) -> Array:
@@ -78,12 +76,4 @@ def permuted(x: Array, axes: Sequence[int]) -> Array:
     if not (is_short and axes[-1] % x.ndim != x.ndim - 1 and context.platform() == "cpu"):
         return x.transpose(axes)
     plain = functools.partial(jnp.transpose, axes=axes)
-    return with_tangent_of(plain, lambda x: vectorised_copy(plain(x)))(x)
-
-
-def swapped_halves(x: Array) -> Array:
-    """`x` with the halves of its last axis exchanged."""
-    half = x.shape[-1] // 2
-    if not (context.platform() == "cpu" and isinstance(half, int) and half >= _LONG_ROW):
-        return jnp.roll(x, half, axis=-1)
-    return _flipped(x.reshape(*x.shape[:-1], 2, half)).reshape(x.shape)
+    return with_tangent_of(plain, lambda x: vectorised(plain(x)))(x)

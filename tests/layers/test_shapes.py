@@ -8,7 +8,6 @@ from ccvjax import layers as L
 from tests.support.layers import gradient, run
 
 SQUARE = np.arange(16.0).reshape(4, 4)
-WIDTHS = [(0, 0), (2, 0), (1, 9), (0, 0)]
 
 
 def test_concat_skips_empty_inputs_whatever_their_rank():
@@ -76,15 +75,9 @@ def test_axes_may_be_negative():
     assert run(L.Transpose(), x).tolist() == np.einsum("abc->acb", x).tolist()
 
 
-@pytest.mark.parametrize(
-    ("layer", "in_numpy"),
-    [
-        (L.Pad([0, 2, 1], [0, 0, 9], "reflect"), lambda x: np.pad(x, WIDTHS, "reflect")),
-        (L.Pad([0, 2, 1], [0, 0, 9], "edge"), lambda x: np.pad(x, WIDTHS, "edge")),
-        (L.RotateHalf(), lambda x: np.roll(x, 50, -1)),
-    ],
-)
-def test_long_rows_are_moved_whole_and_their_gradients_come_back(layer, in_numpy):
+@pytest.mark.parametrize("mode", ["reflect", "edge", "constant"])
+def test_long_rows_are_padded_whole_and_their_gradients_come_back(mode):
+    layer = L.Pad([0, 2, 1], [0, 0, 9], mode)
     x = np.arange(2 * 7 * 6 * 100, dtype=np.float32).reshape(2, 7, 6, 100)
 
     def both(x):
@@ -93,6 +86,7 @@ def test_long_rows_are_moved_whole_and_their_gradients_come_back(layer, in_numpy
 
     y, to_x = jax.jit(both)(x)
 
-    np.testing.assert_array_equal(y, in_numpy(x))
-    copies = np.bincount(in_numpy(x).astype(int).ravel()).reshape(x.shape)
+    expected = np.pad(x, [(0, 0), (2, 0), (1, 9), (0, 0)], mode)
+    np.testing.assert_array_equal(y, expected)
+    copies = np.bincount(expected.astype(int).ravel()).reshape(x.shape)
     np.testing.assert_array_equal(to_x, copies * x)

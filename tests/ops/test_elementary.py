@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ccvjax.ops.arrays import narrow
-from ccvjax.ops.elementary import power, sigmoid, sine, softplus, times_normal_cdf
+from ccvjax.ops.elementary import power, sigmoid, sine, softplus, times_normal_cdf, times_sigmoid
 from ccvjax.ops.extremes import extreme_of, place_of
 
 RANDOM = np.random.default_rng(0)
@@ -41,6 +41,10 @@ def test_sigmoid_keeps_its_relative_precision_and_saturates():
     y, slope = value_and_slope(sigmoid, x)
     np.testing.assert_allclose(y, exact, rtol=4e-7, atol=1e-38)
     np.testing.assert_allclose(slope, exact * (1 - exact), rtol=1e-6, atol=2e-7)
+    x, exact = x[6:], exact[6:]
+    y, slope = value_and_slope(lambda x: times_sigmoid(x, 2.0), x / 2)
+    np.testing.assert_allclose(y, x / 2 * exact, rtol=5e-7, atol=1e-37)
+    np.testing.assert_allclose(slope, exact * (1 + x * (1 - exact)), atol=3e-6)
 
 
 def test_gelu_and_two_derivatives():
