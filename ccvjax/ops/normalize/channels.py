@@ -68,11 +68,12 @@ def _rectified_tangent(
     @jax.checkpoint
     def tangent(x: Array, mean: Array, gain: Array, bias: Array, *to: Array) -> Array:
         to_x, to_mean, to_gain, to_bias = to
-        # The other way round for the sums, or XLA would store what the two passes share.
+        # Each term spells the mask in its own way, or XLA would store it.
         excess, shortfall = widen(x) - mean, mean - widen(x)
-        of_statistics = to_bias - to_mean * gain - shortfall * to_gain
-        direct = jnp.where(excess * gain > -bias, widen(to_x) * gain, 0)
-        return (direct + jnp.where(shortfall * gain < bias, of_statistics, 0)).astype(x.dtype)
+        total = jnp.where(excess * gain > -bias, widen(to_x) * gain, 0)
+        total -= jnp.where(shortfall * gain < bias, shortfall * to_gain, 0)
+        total += jnp.where((-mean + widen(x)) * gain > -bias, to_bias - to_mean * gain, 0)
+        return total.astype(x.dtype)
 
     # As the rows that products take and give, since XLA does not fuse across a reshape.
     shape, rows = primals[0].shape, list(map(as_rows, primals))
