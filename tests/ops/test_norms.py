@@ -116,6 +116,15 @@ def test_bfloat16_statistics_are_float32(norm):
     assert y[0, :2].tolist() == [-1, 1]
 
 
+def test_a_large_bfloat16_batch_has_its_gradients_summed_in_float32():
+    x = (normal(0, 2, 64, 64, 8) + 1).astype(jnp.bfloat16)
+    scale, bias = affine_for(x, [3])
+    actual = value_and_gradients(lambda *args: ops.batch_norm(*args)[0], x, scale, bias)
+    expected = by_formula(x, scale, bias, (0, 1, 2))
+    for mine, exact in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
+        assert_close(np.float32(mine) / exact.std(), exact / exact.std(), 2e-2)
+
+
 def test_batch_statistics_span_a_named_axis():
     x = normal(0, 2, 3, 4)
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from ccvjax.ops.arrays import narrow
+from ccvjax.ops.arrays import narrow, widen
 from ccvjax.ops.derivatives import Args, with_gradient
 from ccvjax.ops.normalize.channels import Rescaling
 from ccvjax.ops.sharding import varying_like
@@ -42,10 +42,15 @@ class Source(NamedTuple):
     rescaling: tuple[Array, ...] | None = None
 
     def read(self) -> Array:
+        return self.x if self.rescaling is None else narrow(self.read_wide(), self.x.dtype)
+
+    def read_wide(self) -> Array:
+        """The input in at least float32, without being rounded on the way."""
         if self.rescaling is None:
-            return self.x
-        mean, gain, bias, floor = self.rescaling
-        return jnp.maximum(Rescaling(self.x, mean, gain, bias).run(), floor.astype(self.x.dtype))
+            return widen(self.x)
+        *statistics, floor = self.rescaling
+        y = Rescaling(widen(self.x), *statistics).run()
+        return jnp.maximum(y, floor.astype(y.dtype))
 
 
 def tuned(forward: Callable[..., Array], backward: Callable[..., Any], window: Window) -> Any:
@@ -60,7 +65,8 @@ def tuned(forward: Callable[..., Array], backward: Callable[..., Any], window: W
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _run(forward: Any, backward: Any, window: Window, *args: Any) -> Array:
     def forward_pass(x: Array, kernel: Array, *source: Any) -> tuple[Array, None]:
-        return narrow(forward(Source(*source or [x]), kernel, window), x.dtype), None
+        # With `narrow`, XLA would repeat the pass for each reader, and store its taps for them.
+        return forward(Source(*source or [x]), kernel, window).astype(x.dtype), None
 
     def backward_pass(args: Args, _: None, g: Array) -> Args:
         x, kernel, *source = args

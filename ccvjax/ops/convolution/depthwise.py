@@ -43,20 +43,20 @@ def lowering(x: Array, kernel: Array, window: Window) -> Lowering:
 
 
 def _forward(source: Source, kernel: Array, window: Window) -> Array:
-    weights = _stored_wide(kernel).reshape(-1, kernel.shape[-1])
-    return _weighted_sum(window.taps_for_one_use(widen(source.read())), weights)
+    weights = _stored_wide(Source(kernel)).reshape(-1, kernel.shape[-1])
+    return _weighted_sum(window.taps_for_one_use(source.read_wide()), weights)
 
 
 def _backward(source: Source, kernel: Array, g: Array, window: Window) -> tuple[Array, Array]:
-    x = source.read()
+    x = source.x
     phases = phases_of(window, x.shape[1:-1])
     taps = phases.taps(widen(g))
-    flat = jnp.pad(_stored_wide(kernel).reshape(-1, x.shape[-1]), ((0, 1), (0, 0)))
+    flat = jnp.pad(_stored_wide(Source(kernel)).reshape(-1, x.shape[-1]), ((0, 1), (0, 0)))
     # Position -1, where a tap does not read a phase, finds the row of zeros.
     weights = phases.spread(flat[phases.positions])
     to_x = phases.join(narrow(_weighted_sum(taps, weights), x.dtype))
 
-    blocks = phases.split(_stored_wide(x))
+    blocks = phases.split(_stored_wide(source))
     sums = []
     for start in range(0, len(taps), SUMS_PER_LOOP):
         sums += _sum_blocks([blocks * tap for tap in taps[start : start + SUMS_PER_LOOP]])
@@ -65,9 +65,9 @@ def _backward(source: Source, kernel: Array, g: Array, window: Window) -> tuple[
     return to_x, jnp.stack(sums).reshape(-1, x.shape[-1])[order].reshape(kernel.shape)
 
 
-def _stored_wide(x: Array) -> Array:
-    """`widen(x)` in a pass of its own, since converting it would halve the speed of a long loop."""
-    return x if x.dtype.itemsize >= 4 else unfused(widen)(x)
+def _stored_wide(source: Source) -> Array:
+    """Converting a narrow array would halve the speed of a long loop, so it is a pass apart."""
+    return source.read() if source.x.dtype.itemsize >= 4 else unfused(Source.read_wide)(source)
 
 
 def _weighted_sum(taps: list[Array], weights: Array) -> Array:

@@ -30,7 +30,7 @@ SLICE = 2**20
 FEW_CHANNELS = 8
 # XLA's convolution reads the whole kernel for each row of outputs, which a short row cannot repay.
 SHORT_ROW = 16
-# From this many inputs to each feature, it gives each core a block of features instead of pixels.
+# From this many inputs to a feature, jax 0.10 gives each core a block of features, not of pixels.
 DEEP_KERNEL, FEATURE_BLOCK = 512, 64
 # How much longer it then takes if the blocks do not come in pairs.
 UNEVEN_COST = 1.3
@@ -62,7 +62,7 @@ def _plain_cost(x: Array, kernel: Array, window: Window) -> float:
 def _is_uneven(kernel: Array) -> bool:
     *reads, features = kernel.shape
     unpaired = features > FEATURE_BLOCK and features % (2 * FEATURE_BLOCK) > 0
-    return unpaired and math.prod(reads) >= DEEP_KERNEL
+    return unpaired and math.prod(reads) >= DEEP_KERNEL and jax.__version_info__ < (0, 11)
 
 
 def forward(source: Source, kernel: Array, window: Window) -> Array:

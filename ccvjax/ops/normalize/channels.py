@@ -12,6 +12,8 @@ from jaxtyping import Array, Float
 from ccvjax.ops.arrays import as_rows, narrow, widen
 from ccvjax.ops.dispatch import Lowering, dispatch, unless_gpu
 from ccvjax.ops.normalize.sums import moments, summed, unless_large
+from ccvjax.ops.pointwise import recomputed
+from ccvjax.ops.products import unfused_linear
 
 Moments = tuple[Float[Array, " channels"], Float[Array, " channels"]]
 
@@ -33,6 +35,8 @@ class Rescaling(NamedTuple):
     bias: Float[Array, " channels"]
 
     def run(self) -> Array:
+        if self.x.dtype == jnp.bfloat16 and not unless_large(self.x):
+            return _rescale_narrow(*self)
         return narrow(_rescale(widen(self.x), *self[1:]), self.x.dtype)
 
     def rectified(self) -> Array:
@@ -78,6 +82,25 @@ def _rectified_tangent(
     # As the rows that products take and give, since XLA does not fuse across a reshape.
     shape, rows = primals[0].shape, list(map(as_rows, primals))
     return _rectified(*rows).reshape(shape), tangent(*rows, *map(as_rows, tangents)).reshape(shape)
+
+
+@jax.custom_jvp
+def _rescale_narrow(x: Array, *statistics: Array) -> Array:
+    return narrow(_rescale(widen(x), *statistics), x.dtype)
+
+
+@_rescale_narrow.defjvp
+def _narrow_tangent(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    """Each term is a call of its own, or XLA would store a float32 copy of what they share."""
+    (x, mean, gain, _), (to_x, to_mean, to_gain, to_bias) = primals, tangents
+
+    def scale(x: Array, mean: Array, by: Array) -> Array:
+        return ((widen(x) - mean) * by).astype(x.dtype)
+
+    scaled = unfused_linear(recomputed(scale))
+    shifted = unfused_linear(lambda by: jnp.broadcast_to(by, x.shape).astype(x.dtype))
+    tangent = scaled(x, mean, to_gain) + shifted(to_bias - to_mean * gain)
+    return _rescale_narrow(*primals), tangent + (widen(to_x) * gain).astype(x.dtype)
 
 
 def channel_moments(

@@ -12,6 +12,7 @@ from jaxtyping import Array
 
 from ccvjax.ops.arrays import narrow, widen
 from ccvjax.ops.derivatives import Args, with_gradient
+from ccvjax.ops.dispatch import unless_cpu
 from ccvjax.ops.normalize.channels import private
 from ccvjax.ops.normalize.sums import moments, summed, summed_together
 from ccvjax.ops.products import LIBRARY_SUM, unfused
@@ -66,6 +67,9 @@ def fused(norm: Norm, x: Array, scale: Array, bias: Array) -> Array:
     count = math.prod(x.shape[axis] for axis in norm.axes)
 
     def average(term: Callable[..., Array], *arrays: Array) -> Array:
+        if norm.group_axis is not None and norm.groups == 1 and not unless_cpu():
+            total = summed((*norm.axes, norm.group_axis), term, *arrays)
+            return total / (count * x.shape[norm.group_axis])
         return norm.pooled(summed(norm.axes, term, *arrays) / count)
 
     def deviation(x: Array, mean: Array) -> Array:
@@ -98,8 +102,13 @@ def fused(norm: Norm, x: Array, scale: Array, bias: Array) -> Array:
         to_x = (widen(g) * scale - level + shortfall * (slope * gain**2)) * gain
         return narrow(to_x, x.dtype), to_scale, to_bias
 
-    reference = functools.partial(plain, norm)
-    # With enough rows, XLA runs these as one call of its kernel library, each row in the cache.
+    def at_once(x: Array, scale: Array, bias: Array) -> Array:
+        deviation, gain = norm.standardizing(x)
+        return deviation * (gain * scale) + bias
+
+    # With enough rows, XLA runs that as one call of its kernel library, each row in the cache.
     whole = x.dtype == jnp.float32 and norm.group_axis is None and x.size >= LIBRARY_SUM * count
-    inference = unfused(reference) if whole and (count <= SHORT_ROW or not norm.center) else None
-    return with_gradient(reference, forward, backward, inference)(x, scale, bias)
+    inference = unfused(at_once) if whole and (count <= SHORT_ROW or not norm.center) else None
+    return with_gradient(functools.partial(plain, norm), forward, backward, inference)(
+        x, scale, bias
+    )

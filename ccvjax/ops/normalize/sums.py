@@ -55,7 +55,9 @@ def summed(axes: tuple[int, ...], term: Callable[..., Array], *arrays: Array) ->
         return run(term, axes, *arrays)
     shape = jnp.broadcast_shapes(*(array.shape for array in arrays))
     outer = tuple(axis for axis in axes if shape[axis] > 1)[:-1]
-    if shape[-1] < LONG_ROW and math.prod(shape[axis] for axis in outer) >= LONG_SUM:
+    # The library takes neighbouring axes that are both summed as one row.
+    joined = {len(shape) - 2, len(shape) - 1} <= set(axes)
+    if shape[-1] < LONG_ROW and not joined and math.prod(shape[axis] for axis in outer) >= LONG_SUM:
         # Leaving one axis for later keeps the rows long enough to fill a vector.
         arrays, term = (unfused(functools.partial(run, term, outer))(*arrays),), lambda x: x
     return unfused(functools.partial(run, term, axes))(*arrays)
