@@ -219,6 +219,14 @@ def test_every_transformation_works(shape, options, monkeypatch):
     assert_transforms(conv, reference, (normal(0, *shape) / 16, kernel), (True, False))
 
 
+@pytest.mark.parametrize(("platform", "size"), [("cpu", 1), ("tpu", 5)])
+def test_a_convolution_with_no_choice_to_make_takes_a_batch_of_unknown_size(platform, size):
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 8, 8, 16"), jnp.float32)
+    with cx.backend(None, platform=platform):
+        y = jax.eval_shape(lambda x: ops.conv(x, weights(size, size, 16, 4)), x)
+    assert y.shape == (x.shape[0], 9 - size, 9 - size, 4)
+
+
 def test_an_empty_batch_gives_an_empty_result():
     assert ops.conv(np.zeros((0, 4, 4, 2)), np.ones((3, 3, 2, 5))).shape == (0, 2, 2, 5)
 

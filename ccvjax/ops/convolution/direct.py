@@ -51,7 +51,8 @@ def cost(x: Array, kernel: Array, window: Window) -> float:
 
 
 def _rows_pay(x: Array, kernel: Array, window: Window) -> bool:
-    return winograd_rows.cost(x, kernel, window) < _plain_cost(x, kernel, window)
+    by_rows = winograd_rows.cost(x, kernel, window)
+    return by_rows < math.inf and by_rows < _plain_cost(x, kernel, window)
 
 
 def _plain_cost(x: Array, kernel: Array, window: Window) -> float:

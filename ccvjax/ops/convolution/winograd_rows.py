@@ -9,6 +9,7 @@ import functools
 import math
 import operator
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
@@ -45,7 +46,7 @@ def cost(x: Array, kernel: Array, window: Window) -> float:
 
 
 def _costs(x: Array, kernel: Array, window: Window) -> dict[int, float]:
-    if x.ndim != 4 or window.strides[0] > 1:
+    if x.ndim != 4 or window.strides[0] > 1 or jax.export.is_symbolic_dim(x.size):
         return {}
     (taps, across, inputs, features), dilation = kernel.shape, window.dilation[0]
     height, width = window.output_shape(x.shape[1:3])
