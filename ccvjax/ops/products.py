@@ -76,6 +76,20 @@ def unfused(fn: Callable[..., Array]) -> Callable[..., Array]:
     return lambda *args: set_xla_metadata(jax.jit(fn)(*args), inlineable="false")
 
 
+def unfused_linear(fn: Callable[..., Array]) -> Callable[..., Array]:
+    """`unfused` for a linear function, whose transpose in the backward pass is kept apart too."""
+
+    def inner(*args: Array) -> Array:
+        with set_xla_metadata(inlineable="true"):
+            return fn(*args)
+
+    def outer(*args: Array) -> Array:
+        with set_xla_metadata(inlineable="false"):
+            return jax.jit(inner)(*args)
+
+    return outer
+
+
 def on_all_cores(product: Callable[..., Array]) -> Callable[..., Array]:
     """A convolution or a batch of small matrix products, which jax 0.10 would run on one core.
 
