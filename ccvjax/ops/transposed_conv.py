@@ -66,14 +66,13 @@ def conv_transpose(
     forward = functools.partial(_forward, window, groups)
     backward = functools.partial(_backward, window, groups)
     products = math.prod(x.shape[:-1]) * kernel.size
-    is_small = not jax.export.is_symbolic_dim(products) and products < SMALL
     lowerings = [
         Lowering(
             "xla",
             "the passes of conv, exchanged",
             with_gradient(reference, forward, backward),
             cannot=None if x.size and kernel.size else "the input is empty",
-            slower=unless_cpu() or ("the input is small" if is_small else None),
+            slower=unless_cpu() or ("the input is small" if products < SMALL else None),
         ),
         Lowering("reference", "dilated input", reference),
     ]

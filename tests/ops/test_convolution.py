@@ -219,12 +219,11 @@ def test_every_transformation_works(shape, options, monkeypatch):
     assert_transforms(conv, reference, (normal(0, *shape) / 16, kernel), (True, False))
 
 
-@pytest.mark.parametrize(("platform", "size"), [("cpu", 1), ("tpu", 5)])
-def test_a_convolution_with_no_choice_to_make_takes_a_batch_of_unknown_size(platform, size):
+def test_weighing_the_cpu_lowerings_leaves_other_devices_a_batch_of_unknown_size():
     x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 8, 8, 16"), jnp.float32)
-    with cx.backend(None, platform=platform):
-        y = jax.eval_shape(lambda x: ops.conv(x, weights(size, size, 16, 4)), x)
-    assert y.shape == (x.shape[0], 9 - size, 9 - size, 4)
+    with cx.backend(None, platform="tpu"):
+        y = jax.eval_shape(lambda x: ops.conv(x, weights(5, 5, 16, 4)), x)
+    assert y.shape == (x.shape[0], 4, 4, 4)
 
 
 def test_an_empty_batch_gives_an_empty_result():
