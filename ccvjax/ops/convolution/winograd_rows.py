@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ccvjax.ops.arrays import widen
+from ccvjax.ops.arrays import narrow, widen
 from ccvjax.ops.convolution.common import plain
 from ccvjax.ops.products import on_all_cores, unfused
 from ccvjax.ops.windows import Window, take_rows
@@ -65,22 +65,27 @@ def _costs(x: Array, kernel: Array, window: Window) -> dict[int, float]:
 def forward(x: Array, kernel: Array, window: Window) -> Array:
     costs = _costs(x, kernel, window)
     tile, dilation = min(costs, key=costs.__getitem__), window.dilation[0]
-    height, width = window.output_shape(x.shape[1:3])
+    height, _ = window.output_shape(x.shape[1:3])
     # With dilation, that many tiles lie interleaved.
     first = np.add.outer(np.arange(0, height, tile * dilation), np.arange(dilation)).ravel()
     rows = np.add.outer(np.arange(tile + len(kernel) - 1) * dilation, first) - window.padding[0][0]
     along = window._replace(size=(1, window.size[1]), padding=((0, 0), window.padding[1]))
     convolve = on_all_cores(functools.partial(plain, window=along))
+    to_rows, of_kernel, of_rows = matrices(tile, len(kernel))
 
-    def term(to_rows: np.ndarray, of_kernel: np.ndarray, of_rows: np.ndarray) -> Array:
+    def product(of_kernel: np.ndarray, of_rows: np.ndarray) -> Array:
         weights = _mix(of_kernel, jnp.split(widen(kernel), len(kernel)))
         mixed = unfused(lambda x: _mix(of_rows, [_read_rows(x, at) for at in rows]))(x)
-        y = convolve(mixed.reshape(len(x), -1, *x.shape[2:]), weights)
-        y = y.reshape(len(x), -1, 1, dilation, width, kernel.shape[-1])
-        return to_rows.astype(y.dtype).reshape(-1, 1, 1, 1) * y
+        return convolve(mixed.reshape(len(x), -1, *x.shape[2:]), weights)
 
-    y = functools.reduce(operator.add, map(term, *matrices(tile, len(kernel))))
-    return y.reshape(len(x), -1, *y.shape[-2:])[:, :height]
+    def joined(*products: Array) -> Array:
+        factors = to_rows.astype(products[0].dtype)[..., None, None, None]
+        tiles = (y.reshape(len(x), -1, 1, dilation, *y.shape[2:]) for y in products)
+        y = functools.reduce(operator.add, map(operator.mul, factors, tiles))
+        return narrow(y.reshape(len(x), -1, *y.shape[-2:])[:, :height], x.dtype)
+
+    # Stored, or XLA would join the products again in each loop that reads the result.
+    return unfused(joined)(*map(product, of_kernel, of_rows))
 
 
 def _mix(factors: np.ndarray, arrays: list[Array]) -> Array:
