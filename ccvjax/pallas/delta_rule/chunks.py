@@ -124,7 +124,8 @@ def token_gradients(
             return spread(vector(factors.at[which], ROWS), ROWS, width)
 
         solved = load(z)
-        dbeta = (solved * load(v)).sum(1)
+        # Stored at once, or the assembler would hold both tiles in registers to the end.
+        dgates[(*own, 0)] = (solved * load(v)).sum(1)
         v[...] = (solved * rows(BETA, sizes.value)).astype(v.dtype)
         tiles.send((v, dv.at[value_rows]))
 
@@ -165,9 +166,9 @@ def token_gradients(
         by_head = *tokens, part(head, sizes.key)
         tiles.send((queries, dq.at[by_head]), (keys, dk.at[by_head]))
         # In the order that `gates.gradients` takes.
-        dgates[(*own, 0)] = dbeta - read
-        dgates[(*own, 1)] = running - read * vector(factors.at[BETA], ROWS)
-        dgates[(*own, 2)] = whole
+        dgates[(*own, 1)] = read
+        dgates[(*own, 2)] = running - read * vector(factors.at[BETA], ROWS)
+        dgates[(*own, 3)] = whole
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     by_head = jax.ShapeDtypeStruct((*q.shape[:2], sizes.heads * sizes.key), q.dtype)
@@ -175,7 +176,7 @@ def token_gradients(
         by_head,
         by_head,
         jax.ShapeDtypeStruct(by_value[0].shape, q.dtype),
-        jax.ShapeDtypeStruct((*gates.shape[:3], 3, CHUNK), gates.dtype),
+        jax.ShapeDtypeStruct((*gates.shape[:3], 4, CHUNK), gates.dtype),
     ]
     scratch = [
         *[buffer(CHUNK, sizes.key)] * 2,

@@ -39,9 +39,9 @@ def table(
     )
 
 
-def gradients(parts: Float[Array, "batch heads chunks 3 token"], decay: Array) -> list[Array]:
-    """Those of decay and beta, from those of beta, of log γ, and of the whole chunk's log decay."""
-    dbeta, running, whole = jnp.unstack(parts, axis=-2)
+def gradients(parts: Float[Array, "batch heads chunks 4 token"], decay: Array) -> list[Array]:
+    """Those of decay and beta, from beta's two terms, that of log γ, and that of its last value."""
+    solved, read, running, whole = jnp.unstack(parts, axis=-2)
     ddecay = lax.cumsum(running, 3, reverse=True) + whole.sum(-1, keepdims=True)
-    ddecay, dbeta = (x.reshape(*x.shape[:2], -1).mT for x in (ddecay, dbeta))
+    ddecay, dbeta = (x.reshape(*x.shape[:2], -1).mT for x in (ddecay, solved - read))
     return [ddecay * (decay > _LEAST_LOGARITHM), dbeta]
