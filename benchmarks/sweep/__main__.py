@@ -34,6 +34,8 @@ Prepared = dict[tuple[str, str, str], Case]
 
 def prepare(work: Work, text: str) -> Prepared:
     """The cases of `work` whose name contains `text`, compiled and known to agree."""
+    # Its idle threads would spin while JAX compiles.
+    torch.set_num_threads(1)
     interfaces, cases = Interfaces(work), {}
     for interface in interfaces.names():
         name = f"{work.name} {interface} {work.size}"
@@ -49,6 +51,7 @@ def prepare(work: Work, text: str) -> Prepared:
 
 
 def measure(cases: Prepared, seconds: float) -> list[Row]:
+    torch.set_num_threads(os.cpu_count() or 1)
     times = best_times([case.contenders for case in cases.values()], seconds)
     return [Row(*key, *(1e3 * time for time in row)) for key, row in zip(cases, times, strict=True)]
 
@@ -64,12 +67,11 @@ def main() -> None:
     add = parser.add_argument
     add("names", nargs="*", default=["*"], help="public names or families, as globs")
     add("-k", default="", help='only the rows whose "name interface size" contains this')
-    add("--seconds", type=float, default=0.018, help="at least, for each contender of a row")
+    add("--seconds", type=float, default=0.012, help="at least, for each contender of a row")
     add("--csv", type=Path, default=results.PATH, help="the file to update")
     add("--report", action="store_true", help="print the file's rows, and time nothing")
     arguments = parser.parse_args()
 
-    torch.set_num_threads(os.cpu_count() or 1)
     # glibc keeps freed pages up to the size of the largest block freed so far. Without this, page
     # faults would triple the time of some rows, depending on which ran before them.
     bytes(31 * 2**20)

@@ -17,7 +17,7 @@ import jax
 from benchmarks.harness import OURS
 from benchmarks.sweep.interfaces import Contenders
 
-VISITS, MOST_VISITS = 3, 12
+VISITS, MOST_VISITS = 3, 9
 # How closely two halves of the calls must agree on the ratio, whoever is ahead.
 AGREEMENT = 0.03
 
