@@ -17,6 +17,8 @@ from ccvjax.pallas.requirements import gpu_obstacle
 
 __all__ = ["gated_delta"]
 
+# With fewer updates of a number of the state, a CPU spends one chunk on starting its products.
+_LEAST_CPU_WORK = 2**16
 # With fewer tokens, or fewer numbers in a head's state, chunks cost more than they save.
 _LEAST_TOKENS = 8
 _LEAST_STATE = 256
@@ -97,6 +99,8 @@ def _lowerings(args: tuple[Array, ...], log_decay: bool, checkpoints: int) -> li
 
     tokens = q.shape[1] - checkpoints
     small = tokens < _LEAST_TOKENS or q.shape[3] * v.shape[3] < _LEAST_STATE
+    if context.platform() == "cpu" and isinstance(v.size, int):
+        small = small or (tokens < chunked.CHUNK and v.size * q.shape[3] < _LEAST_CPU_WORK)
     slower = "the sequence or the state is small" if small else None
     empty = None if tokens else "there are no tokens"
     kernels = functools.partial(_run_kernels, in_chunks, context.current().interpret)
