@@ -11,7 +11,7 @@ from ccvjax.layers.base import Layer
 from ccvjax.ops.arrays import as_float, narrow, widen
 from ccvjax.ops.elementary import sigmoid, softplus
 from ccvjax.ops.normalize.entry import sorted_axes
-from ccvjax.ops.pointwise import gelu, swish, vectorised, vectorised_copy, widely
+from ccvjax.ops.pointwise import gelu, swish, vectorised_copy, vectorised_function, widely
 
 __all__ = ["GELU", "LeakyReLU", "Sigmoid", "Softmax", "Softplus", "Swish", "SwishMul", "Tanh"]
 
@@ -53,7 +53,7 @@ class Tanh(Layer):
     """The hyperbolic tangent."""
 
     def forward(self, x: Array) -> Array:
-        return vectorised(widely(jnp.tanh, as_float(x)))
+        return vectorised_function(widely(jnp.tanh, as_float(x)))
 
 
 class Softplus(Layer):

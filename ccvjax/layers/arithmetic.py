@@ -22,7 +22,7 @@ from ccvjax.layers.operands import (
 from ccvjax.ops.arrays import as_float, is_float
 from ccvjax.ops.elementary import power, sine
 from ccvjax.ops.matmul import matmul
-from ccvjax.ops.pointwise import vectorised, vectorised_copy, vectorised_sum
+from ccvjax.ops.pointwise import vectorised, vectorised_copy, vectorised_function, vectorised_sum
 
 __all__ = [
     "Add",
@@ -128,21 +128,21 @@ class Sqrt(Layer):
     """`√x`, with no epsilon."""
 
     def forward(self, x: Array) -> Array:
-        return vectorised(jnp.sqrt(x))
+        return vectorised_function(jnp.sqrt(x))
 
 
 class Exp(Layer):
     """`eˣ`."""
 
     def forward(self, x: Array) -> Array:
-        return vectorised(jnp.exp(x))
+        return vectorised_function(jnp.exp(x))
 
 
 class Log(Layer):
     """`ln x`, with no epsilon."""
 
     def forward(self, x: Array) -> Array:
-        return vectorised(jnp.log(x))
+        return vectorised_function(jnp.log(x))
 
 
 class Sin(Layer):

@@ -17,6 +17,8 @@ from ccvjax.ops.dispatch import unless_gpu
 from ccvjax.ops.elementary import times_normal_cdf, times_sigmoid
 
 _LARGE_LOOP = 2**13
+# XLA wakes threads for any loop this long. In a shorter one, a selection could make it do so.
+_SHARED_LOOP = 2**17
 
 # Recomputing costs less than writing each intermediate array out and reading it back.
 recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
@@ -75,6 +77,19 @@ def vectorised(y: Array) -> Array:
 def vectorised_sum(y: Array) -> Array:
     """`vectorised` for a sum, whose gradient needs no loop, and so should get none."""
     return _past_gradient(y) if _is_slow(y) else y
+
+
+def in_inference(hasten: Callable[[Array], Array], y: Array) -> Array:
+    """`hasten(y)` unless it is differentiated, when the backward pass would hold `y` beside it."""
+    function = jax.custom_jvp(hasten)
+    function.defjvp(lambda primals, tangents: (*primals, *tangents))
+    return function(y) if _is_large_loop(y) else y
+
+
+def vectorised_function(y: Array) -> Array:
+    """`vectorised` for a root, an exponential or the like."""
+    is_shared = isinstance(y.size, int) and y.size >= _SHARED_LOOP
+    return in_inference(vectorised, y) if is_shared else y
 
 
 def widened_copy(x: Array) -> Array:

@@ -1,6 +1,5 @@
 """Rearrangements of an array's elements."""
 
-import functools
 import math
 from collections.abc import Sequence
 
@@ -9,8 +8,7 @@ import numpy as np
 from jaxtyping import Array
 
 from ccvjax import context
-from ccvjax.ops.derivatives import with_tangent_of
-from ccvjax.ops.pointwise import vectorised, vectorised_copy
+from ccvjax.ops.pointwise import in_inference, vectorised, vectorised_copy
 from ccvjax.ops.products import unfused
 from ccvjax.ops.sharding import per_device
 
@@ -54,7 +52,7 @@ def padded(x: Array, widths: Sequence[tuple[int, int]], mode: str) -> Array:
     has_rows = isinstance(x.size, int) and x.size and math.prod(x.shape[end:]) >= _LONG_ROW
     if mode == "constant" or not (end and has_rows and context.platform() == "cpu"):
         y = jnp.pad(x, [*widths, *[(0, 0)] * (x.ndim - len(widths))], mode)
-        return vectorised_copy(y) if mode == "constant" else y
+        return in_inference(vectorised_copy, y) if mode == "constant" else y
 
     def gather(x: Array) -> Array:
         """One gather of whole rows, where `jnp.pad` would copy the array once for each axis."""
@@ -73,7 +71,5 @@ def _rows_at(rows: Array, places: Array) -> Array:
 def permuted(x: Array, axes: Sequence[int]) -> Array:
     """`x.transpose(axes)`. XLA's own transpose is slow where a short last axis moves."""
     is_short = x.ndim > 2 and isinstance(x.size, int) and 1 < x.shape[-1] <= 4
-    if not (is_short and axes[-1] % x.ndim != x.ndim - 1 and context.platform() == "cpu"):
-        return x.transpose(axes)
-    plain = functools.partial(jnp.transpose, axes=axes)
-    return with_tangent_of(plain, lambda x: vectorised(plain(x)))(x)
+    y, moves = x.transpose(axes), is_short and axes[-1] % x.ndim != x.ndim - 1
+    return in_inference(vectorised, y) if moves else y

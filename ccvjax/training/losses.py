@@ -177,6 +177,9 @@ def smooth_l1(predictions: Array, targets: Any, beta: float = 1.0, per_row: bool
     difference = jnp.subtract(*_pair("smooth_l1", predictions, targets))
     # Unlike `abs`, this has gradient 0 at 0.
     size, square = difference * jnp.sign(difference), jnp.square(difference)
+    if beta and not per_row and context.platform() == "cpu":
+        # The square then serves 0, and the shorter loop wakes no thread.
+        size = abs(difference)
     if per_row:
         size, square = size.sum(-1), square.sum(-1)
     return jnp.where(size < beta, square / (2 * beta), size - beta / 2) if beta else size
