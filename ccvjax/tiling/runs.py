@@ -9,8 +9,6 @@ from jaxtyping import Array, Float, Int
 # What a run has in place of an expert. Its rows give 0 and NaN in turn, and reach no gradient.
 NO_EXPERT = -1
 BAD_EXPERT = -2
-# Up to this many runs, looking at all pairs in one pass is faster than a scan.
-_ALL_PAIRS = 512
 
 
 class Runs(NamedTuple):
@@ -27,7 +25,7 @@ class Runs(NamedTuple):
         If a count is negative or they sum past the rows, no row's expert is known. The last run
         then takes all rows, with `BAD_EXPERT`.
         """
-        end = running_total(counts)
+        end = jnp.cumsum(counts, dtype=counts.dtype)
         # A sum that overflows turns negative first.
         sound = ((counts >= 0) & (end >= 0) & (end <= rows)).all()
         edges = jnp.pad(jnp.where(sound, end, 0), 1, constant_values=(0, rows))
@@ -48,21 +46,6 @@ class Runs(NamedTuple):
         return jnp.broadcast_to(column[:, None], (rows, features))
 
 
-def running_total(counts: Int[Array, "n *rest"]) -> Int[Array, "n *rest"]:
-    """`cumsum` along the first axis, which on a GPU would take several launches."""
-
-    def scanned() -> Array:
-        return jnp.cumsum(counts, 0, counts.dtype)
-
-    def at_once() -> Array:
-        is_counted = jnp.expand_dims(jnp.tri(len(counts), dtype=bool), range(2, counts.ndim + 1))
-        return jnp.where(is_counted, counts, 0).sum(1, dtype=counts.dtype)
-
-    if len(counts) > _ALL_PAIRS:
-        return scanned()
-    return lax.platform_dependent(cuda=at_once, default=scanned)
-
-
 def blank_value(expert: Int[Array, "*shape"]) -> Float[Array, "*shape"]:
     return jnp.where(expert == BAD_EXPERT, jnp.float32(jnp.nan), jnp.float32(0))
 
@@ -72,7 +55,7 @@ NO_GRADIENT = Runs(None, None, None)  # type: ignore[arg-type]
 
 def owners(ends: Int[Array, " parts"], size: int) -> Int[Array, " size"]:
     """Which of the consecutive parts holds each of `size` places. The last takes what is left."""
-    method = "compare_all" if ends.size <= _ALL_PAIRS else "scan_unrolled"
+    method = "compare_all" if ends.size <= 512 else "scan_unrolled"
     places = jnp.arange(size, dtype=ends.dtype)
     return jnp.searchsorted(ends[:-1], places, side="right", method=method)
 

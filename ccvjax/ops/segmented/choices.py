@@ -6,7 +6,6 @@ from jaxtyping import Array, Float, Int
 
 from ccvjax import context
 from ccvjax.ops.dispatch import unless_gpu
-from ccvjax.tiling.runs import running_total
 
 # Up to this many values, a GPU compares all pairs in less time than it sorts them.
 _ALL_PAIRS = 256
@@ -56,9 +55,17 @@ def _places_by_counting(chosen: Int[Array, " rows"], experts: int) -> tuple[Arra
     is_earlier = (blocks[:, :, None] == blocks[:, None]) & jnp.tri(size, k=-1, dtype=bool)
     by_block = (blocks[:, None] == jnp.arange(experts + 1)[:, None]).sum(-1, dtype=jnp.int32)
     counts = by_block.sum(0, dtype=jnp.int32)
-    first = running_total(counts) - counts + running_total(by_block) - by_block
+    first = _sum_before(counts) + _sum_before(by_block)
     places = jnp.take_along_axis(first, blocks, 1, mode="clip") + is_earlier.sum(-1, first.dtype)
     return places.ravel()[: len(chosen)], counts[:-1]
+
+
+def _sum_before(counts: Int[Array, "n *rest"]) -> Int[Array, "n *rest"]:
+    """An exclusive `cumsum` along the first axis. A short one takes a single launch."""
+    if len(counts) > _ALL_PAIRS:
+        return jnp.cumsum(counts, 0, counts.dtype) - counts
+    is_before = jnp.expand_dims(jnp.tri(len(counts), k=-1, dtype=bool), range(2, counts.ndim + 1))
+    return jnp.where(is_before, counts, 0).sum(1, dtype=counts.dtype)
 
 
 def _inverse(order: Int[Array, " rows"]) -> Int[Array, " rows"]:

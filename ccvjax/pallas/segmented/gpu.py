@@ -108,8 +108,8 @@ def multiply(
         column, phase = lax.div(part, phases), lax.rem(part, phases)
 
         def activate(queue: list[Array]) -> list[Array]:
-            both = (hopper.pick(column * STRIPS + phase, hopper.strips(*x)) for x in sums)
-            return [*queue[1:], gating.swiglu(*both, piece.read(weights), clamp)]
+            gate, up = (hopper.pick(column * STRIPS + phase, hopper.strips(*x)) for x in sums)
+            return [*queue[1:], gating.swiglu(gate, up, piece.read(weights), clamp)]
 
         def store(output: int) -> None:
             buffer = hopper.free_buffer(staged, column * outputs + output)
