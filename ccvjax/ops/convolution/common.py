@@ -108,12 +108,9 @@ def over_slices(
         if total is not None and batch % size:
             x = jnp.where(lax.broadcasted_iota(jnp.int32, x.shape, 0) < i * size - start, 0, x)
         part, term = fn(x, *rest)
-        return (
-            None
-            if part is None
-            else lax.dynamic_update_slice_in_dim(carry[0], _bits(part), start, 0),
-            None if term is None else carry[1] + term,
-        )
+        if part is not None:
+            part = lax.dynamic_update_slice_in_dim(carry[0], _bits(part), start, 0)
+        return part, None if term is None else carry[1] + term
 
     # XLA would merge constant fills, and keep them alive from the start of the program.
     anything = arrays[-1].ravel()[0]

@@ -37,7 +37,8 @@ def matrices(tile: int, taps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     def evaluation(terms: int) -> np.ndarray:
         return np.vstack([np.vander(POINTS[inputs], terms, increasing=True), np.eye(terms)[-1]])
 
-    return evaluation(tile), evaluation(taps), np.linalg.inv(evaluation(inputs)).T.round(12)
+    inverse = np.linalg.inv(evaluation(inputs)).T
+    return evaluation(tile), evaluation(taps), np.where(abs(inverse) < 1e-12, 0, inverse)
 
 
 def cost(x: Array, kernel: Array, window: Window) -> float:

@@ -70,7 +70,9 @@ def summed_together(
     shape = jnp.broadcast_shapes(*(array.shape for array in arrays))
     runs = ((axis, n) for n in UNROLLED for axis in axes if shape[axis] % n == 0)
     axis, run = next(((a, n) for a, n in runs if math.prod(shape[a:]) >= n * LONG_ROW), (0, 0))
-    if unless_cpu() or not run or len(terms) == 1:
+    # Cutting an axis that is divided among devices would gather it.
+    is_divided = not jax.typeof(arrays[0]).sharding.mesh.empty
+    if unless_cpu() or is_divided or not run or len(terms) == 1:
         return [summed(axes, term, *arrays) for term in terms]
 
     def shortened(*arrays: Array) -> list[Array]:
