@@ -21,8 +21,8 @@ from ccvjax.compiler.hosts import InStep
 from ccvjax.compiler.steps import Batch, Steps
 from ccvjax.ops.arrays import describe, is_float
 from ccvjax.ops.loops import read
-from ccvjax.ops.pointwise import vectorised_copy
 from ccvjax.ops.products import unfused
+from ccvjax.ops.vectorising import vectorised_copy
 from ccvjax.training.batches import Chunk, DataSet, Reader
 from ccvjax.training.objective import TOTAL, Terms
 from ccvjax.training.signature import rows_of

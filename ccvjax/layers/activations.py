@@ -11,7 +11,8 @@ from ccvjax.layers.base import Layer
 from ccvjax.ops.arrays import as_float, narrow, widen
 from ccvjax.ops.elementary import sigmoid, softplus
 from ccvjax.ops.normalize.entry import sorted_axes
-from ccvjax.ops.pointwise import gelu, swish, vectorised_copy, vectorised_function, widely
+from ccvjax.ops.pointwise import gelu, swish, widely
+from ccvjax.ops.vectorising import vectorised_copy, vectorised_function
 
 __all__ = ["GELU", "LeakyReLU", "Sigmoid", "Softmax", "Softplus", "Swish", "SwishMul", "Tanh"]
 

@@ -22,7 +22,7 @@ from ccvjax.layers.operands import (
 from ccvjax.ops.arrays import as_float, is_float
 from ccvjax.ops.elementary import power, sine
 from ccvjax.ops.matmul import matmul
-from ccvjax.ops.pointwise import vectorised, vectorised_copy, vectorised_function, vectorised_sum
+from ccvjax.ops.vectorising import vectorised, vectorised_copy, vectorised_function, vectorised_sum
 
 __all__ = [
     "Add",

@@ -14,7 +14,7 @@ from ccvjax.layers.containers import Container, as_module, call, spread
 from ccvjax.layers.symbols import Input, Operator, Symbol, symbols_in
 
 __all__ = ["Model"]
-from ccvjax.ops.pointwise import vectorised_sum
+from ccvjax.ops.vectorising import vectorised_sum
 
 _SUMS = (operator.add, operator.sub)
 

@@ -11,7 +11,7 @@ from jaxtyping import Array
 from ccvjax.layers.base import Layer
 from ccvjax.layers.operands import operands
 from ccvjax.ops.arrays import as_array, checked_indices, is_float, narrow
-from ccvjax.ops.pointwise import vectorised_copy
+from ccvjax.ops.vectorising import vectorised_copy
 
 __all__ = ["Cast", "Contiguous", "Copy", "Debug", "Extract", "Identity", "Move", "Set"]
 

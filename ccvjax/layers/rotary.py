@@ -48,12 +48,16 @@ def _part_by_part(parts: Callable[[Array], Any], conjugate: bool, a: Array, b: A
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _pair_by_pair(conjugate: bool, a: Array, b: Array) -> Array:
     """A CPU vectorises this loop, and not one that stacks the two parts."""
+    pairs = unfused(_times_conjugate if conjugate else _times)(_pairs(a), _pairs(b))
+    return pairs.reshape(jnp.broadcast_shapes(a.shape, b.shape))
 
-    def product(a: Array, b: Array) -> Array:
-        is_negated = jnp.arange(2) == int(conjugate)
-        return a * b[..., :1] + a[..., ::-1] * jnp.where(is_negated, -b[..., 1:], b[..., 1:])
 
-    return unfused(product)(_pairs(a), _pairs(b)).reshape(jnp.broadcast_shapes(a.shape, b.shape))
+def _times(a: Array, b: Array, negated: int = 0) -> Array:
+    b_im = jnp.where(jnp.arange(2) == negated, -b[..., 1:], b[..., 1:])
+    return a * b[..., :1] + a[..., ::-1] * b_im
+
+
+_times_conjugate = functools.partial(_times, negated=1)
 
 
 @_pair_by_pair.defjvp

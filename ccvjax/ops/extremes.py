@@ -30,7 +30,7 @@ def extreme_of(reduce: Callable[..., Array], x: Array, axis: Axes, keepdims: boo
     """`extreme`, which on a CPU looks for NaN in the same pass over a long axis."""
     is_large = isinstance(x.size, int) and x.size >= LIBRARY_SUM and x.dtype == jnp.float32
     drops_nan = context.platform() == "cpu" and jax.__version_info__ < (0, 12)
-    if not (is_large and drops_nan and axis):
+    if not (is_large and drops_nan and axis) or jax.typeof(x).sharding.mesh.size > 1:
         return extreme(reduce, x, axis, keepdims)
     y = _by_folding(reduce, axis, x)
     return y if keepdims else y.squeeze(axis)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +11,9 @@ from jax import lax
 from jaxtyping import Array
 
 from ccvjax import context
-from ccvjax.ops.arrays import as_rows, is_float, narrow, widen
-from ccvjax.ops.derivatives import with_tangent_of
+from ccvjax.ops.arrays import as_rows, narrow, widen
 from ccvjax.ops.dispatch import unless_gpu
 from ccvjax.ops.elementary import times_normal_cdf, times_sigmoid
-
-_LARGE_LOOP = 2**13
-# XLA wakes threads for any loop this long. In a shorter one, a selection could make it do so.
-_SHARED_LOOP = 2**17
 
 # Recomputing costs less than writing each intermediate array out and reading it back.
 recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
@@ -42,59 +37,6 @@ def _apart(function: Callable[..., Array]) -> Callable[..., Array]:
     apart = jax.custom_jvp(function)
     apart.defjvp(lambda xs, tangents: (apart(*xs), slope(lax.optimization_barrier(xs), tangents)))
     return apart
-
-
-def _is_large_loop(y: Any) -> bool:
-    is_large = isinstance(y, jax.core.Tracer) and isinstance(y.size, int) and y.size >= _LARGE_LOOP
-    return is_large and is_float(y) and context.platform() == "cpu"
-
-
-def _is_slow(y: Any) -> bool:
-    return jax.__version_info__ < (0, 12) and _is_large_loop(y) and y.dtype == jnp.float32
-
-
-def _select(y: Array) -> Array:
-    return lax.select(lax.optimization_barrier(jnp.ones((), bool)), y, jnp.zeros_like(y))
-
-
-_selected, _past_gradient = recomputed(_select), with_tangent_of(lambda y: y, _select)
-
-
-def vectorised_copy(y: Array) -> Array:
-    """`y`, next to a conversion, a division, a pad or a transpose.
-
-    A CPU runs such a loop at under half the speed unless it holds a broadcast. This one keeps every
-    bit. A product with 1 would be taken into a sum that follows, and slow that down.
-    """
-    return _selected(y) if _is_large_loop(y) else y
-
-
-def vectorised(y: Array) -> Array:
-    """`vectorised_copy` for elementwise steps that involve no constant, which jax 0.12 mended."""
-    return _selected(y) if _is_slow(y) else y
-
-
-def vectorised_sum(y: Array) -> Array:
-    """`vectorised` for a sum, whose gradient needs no loop, and so should get none."""
-    return _past_gradient(y) if _is_slow(y) else y
-
-
-def in_inference(hasten: Callable[[Array], Array], y: Array) -> Array:
-    """`hasten(y)` unless it is differentiated, when the backward pass would hold `y` beside it."""
-    function = jax.custom_jvp(hasten)
-    function.defjvp(lambda primals, tangents: (*primals, *tangents))
-    return function(y) if _is_large_loop(y) else y
-
-
-def vectorised_function(y: Array) -> Array:
-    """`vectorised` for a root, an exponential or the like."""
-    is_shared = isinstance(y.size, int) and y.size >= _SHARED_LOOP
-    return in_inference(vectorised, y) if is_shared else y
-
-
-def widened_copy(x: Array) -> Array:
-    """`widen(x)` for an array that several sums read."""
-    return vectorised_copy(widen(x)) if x.dtype.itemsize < 4 else x
 
 
 class Activation(NamedTuple):

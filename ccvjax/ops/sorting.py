@@ -6,12 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Bool, Int
 
 from ccvjax.ops.arrays import is_float, widen
 from ccvjax.ops.dispatch import Lowering, dispatch, unless_cpu
-from ccvjax.ops.loops import IN_RANGE, read, write
+from ccvjax.ops.loops import IN_RANGE, one_at_a_time, read, write
 from ccvjax.ops.sharding import varying_like
 
 Keys = Int[Array, "rows n"]
@@ -101,8 +100,8 @@ def by_network(keys: Keys) -> Keys:
     return lax.scan(exchange, start, jnp.array(masks, jnp.int32))[0][1].T
 
 
-@sequential_vmap
 @jax.jit
+@one_at_a_time
 def by_digits(keys: Keys) -> Keys:
     """A radix sort of all rows, from the lowest digit up: the ascending order of every row."""
     rows, n = keys.shape
@@ -131,17 +130,18 @@ def _dealt(values: Array, bins: Array, starts: Array) -> Array:
     return lax.fori_loop(0, len(values), deal, state)[0]
 
 
+@functools.partial(jax.jit, static_argnums=1)
 def compacted(keep: Bool[Array, " n"], slots: int) -> Int[Array, " slots"]:
     """The first `slots` indices where `keep` holds. Unused slots hold `n`. For a CPU."""
 
-    return sequential_vmap(jax.jit(functools.partial(_compacted, slots=slots)))(keep)
+    @one_at_a_time
+    def appended(keep: Array) -> tuple[Array, Array]:
+        def append(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            # An index stays only if the count moves on. The spare slot takes what does not fit.
+            return write(state[0], i, state[1]), state[1] + read(keep, i)
 
+        start = varying_like((jnp.zeros(slots + 1, jnp.int32), jnp.int32(0)), keep)
+        return lax.fori_loop(jnp.int32(0), len(keep), append, start)
 
-def _compacted(keep: Array, slots: int) -> Array:
-    def append(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        # Each index is written, and stays if the count moves on. The spare slot takes the rest.
-        return write(state[0], i, state[1]), state[1] + read(keep, i)
-
-    start = varying_like((jnp.zeros(slots + 1, jnp.int32), jnp.int32(0)), keep)
-    places, count = lax.fori_loop(jnp.int32(0), len(keep), append, start)
+    places, count = appended(keep)
     return jnp.where(jnp.arange(slots) < count, places[:slots], len(keep))

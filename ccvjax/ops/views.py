@@ -8,9 +8,9 @@ import numpy as np
 from jaxtyping import Array
 
 from ccvjax import context
-from ccvjax.ops.pointwise import in_inference, vectorised, vectorised_copy
 from ccvjax.ops.products import unfused
 from ccvjax.ops.sharding import per_device
+from ccvjax.ops.vectorising import in_inference, vectorised, vectorised_copy
 
 # Elements that fill two vectors.
 _LONG_ROW = 16

@@ -3,6 +3,7 @@
 Targets are never broadcast. `compile` takes the mean.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -20,8 +21,8 @@ from ccvjax.ops.elementary import softplus
 from ccvjax.ops.extremes import apart
 from ccvjax.ops.head.entry import Head, has_many_logits
 from ccvjax.ops.labels import class_ids, is_dense, marked
-from ccvjax.ops.pointwise import vectorised, widened_copy
 from ccvjax.ops.sorting import take
+from ccvjax.ops.vectorising import vectorised, widened_copy
 
 __all__ = [
     "binary_cross_entropy",
@@ -92,7 +93,9 @@ def _cross_entropy(
     if not are_logits:
         return _weighted(-_times_log(targets, scores).sum(-1), valid, counted)
     peak, log_total = _normaliser(scores)
-    values = _expected_gap(targets, peak, scores) + log_total * targets.sum(-1)
+    is_one_cpu = context.platform() == "cpu" and context.current().mesh is None
+    gap = _expected_gap_on_cpu if is_one_cpu else _expected_gap
+    values = gap(targets, peak, scores) + log_total * targets.sum(-1)
     return _weighted(values, valid, counted)
 
 
@@ -104,18 +107,16 @@ def _normaliser(logits: Array) -> tuple[Array, Array]:
 
 def _expected_gap(targets: Array, peak: Array, logits: Array) -> Array:
     """`Σ target · (peak − logit)` for each row."""
+    return _product(targets, peak[..., None] - logits).sum(-1)
 
-    def careful(targets: Array, peak: Array, logits: Array) -> Array:
-        return _product(targets, peak[..., None] - logits).sum(-1)
 
-    def hopeful(targets: Array, peak: Array, logits: Array) -> Array:
-        # One call of the CPU's kernel library, which cannot select. Only 0 · ∞ tells them apart.
-        # With its sign changed, the peak shares no broadcast that XLA would have to write out.
-        total = -(targets * (logits + apart(-peak)[..., None])).sum(-1)
-        return lax.cond(jnp.isnan(total).any(), careful, lambda *_: total, targets, peak, logits)
-
-    is_alone = context.platform() == "cpu" and context.current().mesh is None
-    return (with_tangent_of(careful, hopeful) if is_alone else careful)(targets, peak, logits)
+@functools.partial(with_tangent_of, _expected_gap)
+@jax.jit
+def _expected_gap_on_cpu(targets: Array, peak: Array, logits: Array) -> Array:
+    """One call of the kernel library, which cannot select, unless that meets 0 · ∞."""
+    # With its sign changed, the peak shares no broadcast that XLA would have to write out.
+    total = -(targets * (logits + apart(-peak)[..., None])).sum(-1)
+    return lax.cond(jnp.isnan(total).any(), _expected_gap, lambda *_: total, targets, peak, logits)
 
 
 @jax.custom_jvp
