@@ -28,14 +28,15 @@ from benchmarks.sweep.work import Work
 TOLERANCES = {"float32": 1e-3, "bfloat16": 5e-2}
 # Rows that are compiled and checked before any of them is timed.
 BATCH = 64
+CORES = os.cpu_count() or 1
 
 Prepared = dict[tuple[str, str, str], Case]
 
 
 def prepare(work: Work, text: str) -> Prepared:
     """The cases of `work` whose name contains `text`, compiled and known to agree."""
-    # Its idle threads would spin while JAX compiles.
-    torch.set_num_threads(1)
+    # Its idle threads would spin while JAX compiles. But one thread sums bfloat16 too roughly.
+    torch.set_num_threads(1 if work.dtype == "float32" else CORES)
     interfaces, cases = Interfaces(work), {}
     for interface in interfaces.names():
         name = f"{work.name} {interface} {work.size}"
@@ -51,7 +52,7 @@ def prepare(work: Work, text: str) -> Prepared:
 
 
 def measure(cases: Prepared, seconds: float) -> list[Row]:
-    torch.set_num_threads(os.cpu_count() or 1)
+    torch.set_num_threads(CORES)
     times = best_times([case.contenders for case in cases.values()], seconds)
     return [Row(*key, *(1e3 * time for time in row)) for key, row in zip(cases, times, strict=True)]
 
