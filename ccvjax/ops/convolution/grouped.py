@@ -40,11 +40,11 @@ def lowering(x: Array, kernel: Array, window: Window, ungrouped: Convolve) -> Lo
 @functools.cache
 def _passes(ungrouped: Convolve) -> tuple[Callable[..., Any], Callable[..., Any]]:
     def forward(source: Source, kernel: Array, window: Window) -> Array:
-        return _over_groups(lambda *pair: ungrouped(*pair, window), source.read(), kernel)
+        return _over_groups(lambda x, k: ungrouped(x, k, window), source.read(), kernel)
 
     def backward(source: Source, kernel: Array, g: Array, window: Window) -> tuple[Array, Array]:
         def gradients(x: Array, kernel: Array, g: Array) -> tuple[Array, Array]:
-            return jax.vjp(lambda *pair: ungrouped(*pair, window), x, kernel)[1](g)
+            return jax.vjp(lambda x, k: ungrouped(x, k, window), x, kernel)[1](g)
 
         return _over_groups(gradients, source.read(), kernel, g)
 

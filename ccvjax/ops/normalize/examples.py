@@ -85,6 +85,7 @@ def fused(norm: Norm, x: Array, scale: Array, bias: Array) -> Array:
     def backward(args: Args, statistics: tuple[Array, Array], g: Array) -> Args:
         (x, scale, _), (mean, gain) = args, statistics
         shared = tuple(axis for axis, n in enumerate(scale.shape) if n == 1)
+        terms: list[Callable[..., Array]]
         if norm.group_axis is None:
             terms = [lambda g, s, x, m: g * s * deviation(x, m), lambda g, s, x, m: g * s]
             sums = summed_together(norm.axes, terms[: 1 + norm.center], g, scale, x, mean)

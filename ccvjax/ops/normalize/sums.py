@@ -4,6 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -75,7 +76,7 @@ def summed_together(
     if unless_cpu() or is_divided or not run or len(terms) == 1:
         return [summed(axes, term, *arrays) for term in terms]
 
-    def shortened(*arrays: Array) -> list[Array]:
+    def shortened(*arrays: Array) -> Any:
         split = (*shape[:axis], run, shape[axis] // run, *shape[axis + 1 :])
         return sum_each([term(*map(widen, arrays)).reshape(split) for term in terms], axis)
 
