@@ -91,7 +91,8 @@ def fused(norm: Norm, x: Array, scale: Array, bias: Array) -> Array:
             sums = summed_together(norm.axes, terms[: 1 + norm.center], g, scale, x, mean)
             slope, level = sums[0] / count, sums[1] / count if norm.center else 0
             terms = [lambda g, a, x, m: g * a * deviation(x, m), lambda g, a, x, m: g]
-            to_scale, to_bias = summed_together(shared, terms, g, gain, x, mean)
+            sums = summed_together(shared, terms[: 1 + norm.center], g, gain, x, mean)
+            to_scale, to_bias = sums[0], sums[1] if norm.center else None
         else:
             # The scale is constant along `norm.axes`, so two sums over them serve all four.
             terms = [lambda g, x, m: g * (x - m), lambda g, x, m: g]

@@ -15,6 +15,7 @@ from jaxtyping import Array
 from ccvjax.ops.arrays import widen
 from ccvjax.ops.dispatch import unless_cpu
 from ccvjax.ops.products import LIBRARY_SUM, unfused
+from ccvjax.ops.windows import MANY_CHANNELS
 
 # While a mean is within this many standard deviations of 0, the mean of the squares gives the
 # variance to a few parts in a million, which is cheaper than subtracting the mean first.
@@ -23,7 +24,7 @@ OFFSET = 3
 SMALL = 2**16
 # A sum over an outer axis is fast only from this many terms on.
 LONG_SUM = 32
-# The library spends as long on starting a row as on this many of its elements.
+# In a term of several arrays, starting a row takes the library as long as this many elements.
 LONG_ROW = 128
 # Lengths of a sum that is unrolled, so that the loop around it is the one to be vectorised.
 UNROLLED = (8, 7, 9, 10, 6, 11, 5, 4)
@@ -58,7 +59,8 @@ def summed(axes: tuple[int, ...], term: Callable[..., Array], *arrays: Array) ->
     outer = tuple(axis for axis in axes if shape[axis] > 1)[:-1]
     # The library takes neighbouring axes that are both summed as one row.
     joined = {len(shape) - 2, len(shape) - 1} <= set(axes)
-    if shape[-1] < LONG_ROW and not joined and math.prod(shape[axis] for axis in outer) >= LONG_SUM:
+    short = shape[-1] < (LONG_ROW if len(arrays) > 1 else MANY_CHANNELS)
+    if short and not joined and math.prod(shape[axis] for axis in outer) >= LONG_SUM:
         # Leaving one axis for later keeps the rows long enough to fill a vector.
         arrays, term = (unfused(functools.partial(run, term, outer))(*arrays),), lambda x: x
     return unfused(functools.partial(run, term, axes))(*arrays)
@@ -80,7 +82,9 @@ def summed_together(
         split = (*shape[:axis], run, shape[axis] // run, *shape[axis + 1 :])
         return sum_each([term(*map(widen, arrays)).reshape(split) for term in terms], axis)
 
-    return [summed(axes, lambda x: x, part) for part in unfused(shortened)(*arrays)]
+    sums = [summed(axes, lambda x: x, part) for part in unfused(shortened)(*arrays)]
+    # If a caller dropped one sum, XLA would store the terms of the other.
+    return list(lax.optimization_barrier(jnp.stack(sums)))
 
 
 def sum_each(terms: list[Array], axis: int) -> list[Array]:
