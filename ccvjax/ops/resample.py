@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -56,9 +56,7 @@ def upsample(
     if not is_float(x):
         return _picked(x, axes)
 
-    pick = _picked if unless_cpu() else _picked_pixels
-
-    def forward(x: Array) -> Array:
+    def forward(x: Array, pick: Callable[..., Array] = _picked) -> Array:
         if method == "nearest" and x.shape[-1] >= MANY_CHANNELS:
             return narrow(pick(widen(x), axes), x.dtype)
         # The longer rows of the earlier axes are the cheaper to gather, so they get the large side.
@@ -67,7 +65,8 @@ def upsample(
     def backward(args: Args, _: None, g: Array) -> Args:
         return (_resampled(g, enumerate(map(_transposed, axes, spatial), 1)),)
 
-    tuned = with_gradient(forward, lambda x: (forward(x), None), backward)
+    pick = _picked if unless_cpu() else _picked_pixels
+    tuned = with_gradient(forward, lambda x: (forward(x, pick), None), backward, forward)
     repeats = all(
         np.array_equal(taps.sources, np.arange(n).repeat(m // n)[:, None])
         for taps, n, m in zip(axes, spatial, size, strict=True)
@@ -130,7 +129,7 @@ def _picked(x: Array, axes: list[Taps]) -> Array:
 
 
 def _picked_pixels(x: Array, axes: list[Taps]) -> Array:
-    """`_picked` as one gather, since on a CPU each gather of an inner axis ends in a transpose."""
+    """`_picked` as one gather. Beside a backward pass, a CPU would transpose the result of two."""
     pixel = jnp.arange(len(x))
     for n, taps in zip(x.shape[1:-1], axes, strict=True):
         pixel = pixel[..., None] * n + taps.sources[:, 0]
