@@ -14,15 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ccvjax import context
 from ccvjax.compiler.budget import Planner
 from ccvjax.compiler.executable import Executable
 from ccvjax.compiler.hosts import InStep
 from ccvjax.compiler.steps import Batch, Steps
 from ccvjax.ops.arrays import describe, is_float
-from ccvjax.ops.loops import read
-from ccvjax.ops.products import unfused
-from ccvjax.ops.vectorising import vectorised_copy
 from ccvjax.training.batches import Chunk, DataSet, Reader
 from ccvjax.training.objective import TOTAL, Terms
 from ccvjax.training.signature import rows_of
@@ -134,13 +130,6 @@ def _room(stack: Any) -> int:
     return jax.tree.leaves(stack)[0].shape[0]
 
 
-def _entry(stack: Any, index: Any) -> Any:
-    """`stack[index]`. Fused into a pad or a strided loop, it would keep a CPU from vectorising."""
-    if context.platform() != "cpu" or jax.typeof(stack).sharding.mesh.size > 1:
-        return stack[index]
-    return unfused(lambda stack, index: vectorised_copy(read(stack, index)))(stack, index)
-
-
 def _scan_first(
     function: Callable[..., Any], carry: Any, stack: Any, count: Any
 ) -> tuple[Any, Any]:
@@ -154,7 +143,7 @@ def _scan_first(
     shapes = jitted.eval_shape(carry, first)[1]
 
     def body(index: Any, loop: tuple[Any, Any]) -> tuple[Any, Any]:
-        carry, result = jitted(loop[0], jax.tree.map(lambda x: _entry(x, index), stack))
+        carry, result = jitted(loop[0], jax.tree.map(lambda x: x[index], stack))
         return carry, jax.tree.map(lambda all_, x: all_.at[index].set(x), loop[1], result)
 
     results = jax.tree.map(lambda x: jnp.zeros((room, *x.shape), x.dtype), shapes)
