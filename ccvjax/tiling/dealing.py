@@ -21,9 +21,9 @@ def deal(
     """
     xp = costs.__array_namespace__()
     costs = xp.broadcast_to(costs, (batch, costs.shape[1]))
-    dearest_first = _to_and_fro(_by_cost(costs, heads), workers)
+    balanced = _head_by_head(_to_and_fro(_by_cost(costs, heads), workers))
     if xp is jnp:
-        return dearest_first
+        return balanced
 
     def longest_share(table: Any) -> int:
         return np.repeat(costs, heads, 0).take(table).sum(1, where=table >= 0).max()
@@ -33,8 +33,8 @@ def deal(
     from_both_ends = np.stack([pieces[:, ::-1], pieces], 2).reshape(len(pieces), -1)
     tables = _in_turn(pieces, workers, 1), _in_turn(from_both_ends[:, : costs.shape[1]], workers, 2)
     best = min(tables, key=longest_share)
-    parted = longest_share(dearest_first) * PARTING_COST < longest_share(best)
-    return dearest_first if parted else best
+    parted = longest_share(balanced) * PARTING_COST < longest_share(best)
+    return balanced if parted else best
 
 
 def _by_cost(costs: Int[Array, "batch block"], heads: int) -> Int[Array, "rank head"]:
@@ -53,3 +53,8 @@ def _to_and_fro(pieces: Array, workers: int) -> Int[Array, "worker turn"]:
     table = _in_turn(pieces, workers, 1)
     xp = table.__array_namespace__()
     return xp.where(xp.arange(table.shape[1]) % 2 == 0, table, table[::-1])
+
+
+def _head_by_head(table: Int[Array, "worker turn"]) -> Int[Array, "worker turn"]:
+    """At any time all are then near one head, which halves the reads from memory."""
+    return table.__array_namespace__().sort(table.astype(np.uint32), axis=1).astype(np.int32)

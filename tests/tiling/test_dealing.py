@@ -21,9 +21,9 @@ def test_every_piece_is_dealt_once(batch, heads, blocks, workers, shared):
     assert sorted(dealt) == list(range(batch * heads * blocks))
 
 
-def test_traced_costs_go_dearest_first_and_to_and_fro():
+def test_traced_costs_are_dealt_dearest_first_and_run_in_order():
     table = jax.jit(lambda costs: deal(costs, 2, 1, 2))(np.int32([[1, 9, 4], [7, 2, 3]]))
-    assert [share.tolist() for share in shares(table)] == [[1, 5, 4], [3, 2, 0]]
+    assert [share.tolist() for share in shares(table)] == [[1, 4, 5], [0, 2, 3]]
 
 
 @pytest.mark.parametrize(("batch", "heads", "blocks"), [(8, 12, 8), (1, 16, 128), (3, 20, 17)])
