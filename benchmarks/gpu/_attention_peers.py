@@ -28,7 +28,8 @@ def cudnn(work: Any) -> tuple[Callable[..., Any], Any]:
         starts = np.stack([np.searchsorted(row, np.arange(work.documents + 1)) for row in ids])
         for side in ("q", "kv"):
             given[f"{side}_seqlen"] = np.diff(starts).astype(np.int32)
-            given[f"{side}_offsets"] = starts.astype(np.int32)
+            # An example's end is the next one's start, and must not be given twice.
+            given[f"{side}_offsets"] = np.where(starts < work.length, starts, -1).astype(np.int32)
         mask_type = "PADDING_CAUSAL"
     attend = functools.partial(
         fused.dot_product_attention,

@@ -106,9 +106,6 @@ def cases() -> Iterator[Case]:
 
 def case(work: Work, passes: str) -> Case:
     functions = {OURS: ours, "cuDNN": peers.cudnn, "tokamax": peers.tokamax}
-    if work.documents and work.batch > 1:
-        # With the offsets that we give it, cuDNN disagrees with all the others past one example.
-        del functions["cuDNN"]
     if work not in SPARSE + DECODING:
         functions["kernel"] = functools.partial(ours, backend="pallas")
     builders = {name: functools.partial(in_jax, f, work, passes) for name, f in functions.items()}
