@@ -15,6 +15,7 @@ from ccvjax.compiler.residuals import Packed
 from ccvjax.compiler.traces import Stretches, Trace, has_products, is_loop, nested, variables
 from ccvjax.ops.arrays import is_float
 from ccvjax.ops.lssc import lssc_compress, lssc_decompress
+from ccvjax.ops.pointwise import relu
 
 _BLOCK = 4
 
@@ -55,14 +56,15 @@ def _narrowing(types: list[Any]) -> Callable[[Array, int | None], Any]:
 
 
 def _is_relu(eqn: JaxprEqn) -> bool:
-    """`jax.nn.relu`, also under another rule for its gradient."""
+    """`jax.nn.relu` or ours, also under another rule for its gradient."""
     inner = [inner for body in jaxprs_in_params(eqn.params) for inner in body.eqns]
     is_wrapper = eqn.primitive is primitives.custom_jvp_call_p and len(inner) == 1
-    return is_wrapper and (inner[0].params.get("name") == "relu" or _is_relu(inner[0]))
+    names = "relu", "_selecting_relu"
+    return is_wrapper and (inner[0].params.get("name") in names or _is_relu(inner[0]))
 
 
-_relu = jax.custom_vjp(lambda x: jax.nn.relu(x))
-_relu.defvjp(lambda x: (jax.nn.relu(x), x > 0), lambda mask, g: (jnp.where(mask, g, 0),))
+_relu = jax.custom_vjp(lambda x: relu(x))
+_relu.defvjp(lambda x: (relu(x), x > 0), lambda mask, g: (jnp.where(mask, g, 0),))
 
 
 def _as_bits(mask: Array, _: int | None) -> Any:

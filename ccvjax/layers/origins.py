@@ -6,7 +6,6 @@ A layer that fuses computes from its input's origin, and leaves the input itself
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
@@ -16,7 +15,7 @@ from ccvjax.ops.convolution.common import Source
 from ccvjax.ops.convolution.entry import conv_from
 from ccvjax.ops.dispatch import unless_gpu
 from ccvjax.ops.normalize.channels import Rescaling
-from ccvjax.ops.pointwise import relu_by_result
+from ccvjax.ops.pointwise import relu, relu_by_result
 
 
 class Convolution(NamedTuple):
@@ -47,7 +46,7 @@ def rescale(rescaling: Rescaling) -> Array:
 
 def rectify(x: Array) -> Array:
     if unless_gpu():
-        y = jax.nn.relu(x)
+        y = relu(x)
     elif rescaling := context.origin_of(x, Rescaling):
         y = rescaling.rectified()
     else:

@@ -98,7 +98,7 @@ def _by_sums(y: Float[Array, "batch factor rest"]) -> Array:
     return functools.reduce(jnp.add, map(jnp.multiply, rows, signs))
 
 
-def _matmul(a: Array, b: Array) -> Array:
+def _matmul(a: Array, b: Array | np.ndarray) -> Array:
     wide = jnp.promote_types(a.dtype, jnp.float32)
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST, preferred_element_type=wide)
 

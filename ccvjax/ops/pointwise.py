@@ -74,10 +74,24 @@ def _activate(activation: Activation, x: Array) -> Array:
     return context.note_origin(widely(recomputed(activation.function), x), Activated(activation, x))
 
 
+def relu(x: Array) -> Array:
+    """On a GPU XLA would hand a maximum to cuBLAS or cuDNN, which need not keep a NaN."""
+    return _selecting_relu(x) if context.platform() == "cuda" else jax.nn.relu(x)
+
+
+@jax.custom_jvp
+@jax.jit
+def _selecting_relu(x: Array) -> Array:
+    return jnp.where(x <= 0, 0, x)
+
+
+_selecting_relu.defjvps(lambda t, _, x: jnp.where(x > 0, t, 0))
+
+
 @jax.custom_jvp
 def relu_by_result(x: Array) -> Array:
     """A ReLU whose gradient reads the result, which the next layer keeps anyway."""
-    return jax.nn.relu(x)
+    return relu(x)
 
 
 @relu_by_result.defjvp

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import ccvjax as cx
 from ccvjax import context, ops
 from ccvjax import layers as L
 from ccvjax.layers import batch_norm, dense
@@ -14,7 +15,14 @@ from ccvjax.models.resnet import ResidualBlock
 from ccvjax.ops.convolution import gpu
 from ccvjax.ops.normalize.projected import normalized_product
 from tests.support.checks import assert_close, assert_matches, assert_transforms, normal
-from tests.support.kernels import ON_GPU, REFERENCE, XLA_FOR_GPU, assert_near
+from tests.support.kernels import (
+    ON_GPU,
+    REFERENCE,
+    XLA_FOR_GPU,
+    assert_near,
+    compile_for_h100,
+    kernel_test,
+)
 from tests.support.programs import started
 
 
@@ -151,3 +159,21 @@ def test_batch_statistics_in_one_pass_keep_the_precision_of_bfloat16(offset):
     _, mean, variance = jax.jit(XLA_FOR_GPU.bind(ops.batch_norm))(x)
     exact = x.astype(np.float64)
     assert_close((mean, variance), (exact.mean(0), exact.var(0)), 2**-9)
+
+
+def test_relu_on_a_gpu_keeps_nan_and_has_no_gradient_at_zero():
+    x = np.float32([-np.inf, -1, 0, 2, np.inf, np.nan])
+    with cx.backend(None, platform="cuda"):
+        y, pull_back = jax.vjp(functools.partial(L.ReLU().apply, {}), x)
+    np.testing.assert_array_equal(y, [0, 0, 0, 2, np.inf, np.nan])
+    assert pull_back(np.ones_like(x))[0].tolist() == [0, 0, 0, 1, 1, 0]
+
+
+@kernel_test()
+def test_no_relu_is_left_to_cudnn_which_may_drop_nan():
+    model, x = cx.Sequential([L.Conv(64, 3), L.ReLU()]), np.zeros((8, 16, 16, 64), np.float32)
+    variables = jax.eval_shape(model.init, jax.random.key(0), x)
+    text = compile_for_h100(model.apply, variables, x)[0].as_text()
+    assert " select(" in text
+    assert "kRelu" not in text
+    assert "RELU" not in text

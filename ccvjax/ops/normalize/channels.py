@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from ccvjax.ops.arrays import as_rows, narrow, widen
 from ccvjax.ops.dispatch import Lowering, dispatch, unless_gpu
 from ccvjax.ops.normalize.sums import moments, summed, unless_large
-from ccvjax.ops.pointwise import recomputed
+from ccvjax.ops.pointwise import recomputed, relu
 from ccvjax.ops.products import unfused_linear
 
 Moments = tuple[Float[Array, " channels"], Float[Array, " channels"]]
@@ -62,7 +62,7 @@ def _rescale_tangent(
 
 @jax.custom_jvp
 def _rectified(*rescaling: Array) -> Array:
-    return jax.nn.relu(Rescaling(*rescaling).run())
+    return relu(Rescaling(*rescaling).run())
 
 
 @_rectified.defjvp
