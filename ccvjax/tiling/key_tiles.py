@@ -3,7 +3,6 @@
 Without traced offsets or segments, all of it is worked out in NumPy and costs nothing to run.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -20,7 +19,7 @@ REMAINDERS = 256
 class TileSpan(NamedTuple):
     """A block sees tiles `[start, stop)`, and all of each tile in `[full_start, full_stop)`.
 
-    It is given at least one tile, so that a kernel's pipeline always has something to start with.
+    If it sees none, `stop` is 0 and `start` the number of tiles.
     """
 
     start: Any
@@ -30,6 +29,13 @@ class TileSpan(NamedTuple):
 
     def is_full(self, tile: Array) -> Array:
         return (tile >= self.full_start) & (tile < self.full_stop)
+
+    def at_least_one(self) -> "TileSpan":
+        """A kernel's pipeline needs something to start with."""
+        xp = self.stop.__array_namespace__()
+        return self._replace(
+            start=xp.where(self.stop == 0, 0, self.start), stop=xp.maximum(self.stop, 1)
+        )
 
 
 class Limits(NamedTuple):
@@ -43,21 +49,15 @@ class Limits(NamedTuple):
     ids: Int[Array, "batch token"] | None
     other_ids: Int[Array, "batch other"] | None
 
-    def visible(
-        self,
-        other: Array,
-        first_other: Any,
-        per_token: Callable[[Any], Array],
-        per_other: Callable[[Any], Array],
-    ) -> Any:
-        """The mask of a tile in which `other` counts from 0. The functions read a table over it."""
+    def visible(self, other: Array, first_other: Any) -> Any:
+        """The mask of a tile in which `other` counts from 0. The tables are those of the tile."""
         visible: Any = True
         if self.stop is not None:
-            visible &= other < per_token(self.stop) - first_other
+            visible &= other < self.stop - first_other
         if self.start is not None:
-            visible &= other >= per_token(self.start) - first_other
+            visible &= other >= self.start - first_other
         if self.ids is not None:
-            visible &= per_token(self.ids) == per_other(self.other_ids)
+            visible &= self.ids == self.other_ids
         return visible
 
 
@@ -117,5 +117,4 @@ def _tile_span(touched: Array, full: Array) -> TileSpan:
     xp = touched.__array_namespace__()
     (start, stop), (full_start, full_stop) = span(touched), span(full)
     unbroken = full.sum(-1) == full_stop - full_start
-    start = xp.where(stop == 0, 0, start)
-    return TileSpan(start, xp.maximum(stop, 1), full_start, xp.where(unbroken, full_stop, 0))
+    return TileSpan(start, stop, full_start, xp.where(unbroken, full_stop, 0))

@@ -29,6 +29,15 @@ DENSE = {
     ),
 }
 SPARSE = {
+    "long rows of a narrow head, sinks": (
+        {"batch": 2, "queries": 2500, "heads": 12, "kv_heads": 3},
+        {"causal": True, "sinks": normal(3, 12)},
+    ),
+    "one tile for each block": ({"batch": 50, "queries": 60, "keys": 100, "heads": 12}, {}),
+    "an offset for each query": (
+        {"batch": 3, "queries": 600, "keys": 900, "heads": 12, "depth": 128},
+        {"causal": True, "window": 400, "q_offset": documents(3, 600, 300) - 30},
+    ),
     "window and sinks": (
         {"batch": 3, "queries": 1500, "heads": 16, "kv_heads": 4, "depth": 128},
         {"causal": True, "window": 300, "sinks": normal(3, 16)},
@@ -54,6 +63,7 @@ CASES = DENSE | SPARSE
     [
         *(("pallas", case, jnp.bfloat16, 8e-3) for case in CASES),
         *(("pallas", case, jnp.float16, 1e-3) for case in ("causal", "packed")),
+        *((None, case, jnp.bfloat16, 8e-3) for case in ("full", "causal", "packed")),
         *(("cudnn", case, jnp.bfloat16, 8e-3) for case in DENSE),
         ("cudnn", "causal", jnp.float16, 1e-3),
         ("xla", "packed", jnp.bfloat16, 8e-3),
@@ -86,6 +96,26 @@ def test_16_bits_follow_float32_on_every_run(backend, case, dtype, tolerance):
     # cuDNN adds up the gradient of q in the order in which its blocks happen to finish.
     for _ in range(30 if backend == "pallas" else 0):
         assert all(map(jnp.array_equal, passes(backend, *args), first))
+
+
+@pytest.mark.parametrize(("queries", "kv_heads", "depth"), [(1, 4, 128), (5, 8, 64)])
+def test_decoding_reads_only_the_filled_part_of_a_cache(queries, kv_heads, depth):
+    args = operands(batch=6, queries=queries, keys=3072, heads=16, kv_heads=kv_heads, depth=depth)
+    filled = np.int32([3072, 5, 384, 385, 1500, 2999])
+    unfilled = (np.arange(3072) >= filled[:, None])[..., None, None]
+    q, k, v = (jnp.asarray(x, jnp.bfloat16) for x in args)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def decode(backend, q, k, v, filled):
+        out = ops.attention(q, k, v, causal=True, q_offset=filled - queries, backend=backend)
+        return out.astype(jnp.float32)
+
+    expected = decode("reference", *(x.astype(jnp.float32) for x in (q, k, v)), filled)
+    k, v = (jnp.where(unfilled, jnp.nan, x) for x in (k, v))
+    first = decode(None, q, k, v, filled)
+    assert abs(first - expected).max() < 8e-3 * abs(expected).max()
+    assert jnp.linalg.norm(first - expected) < 8e-3 * jnp.linalg.norm(expected)
+    assert all(jnp.array_equal(decode(None, q, k, v, filled), first) for _ in range(30))
 
 
 @pytest.mark.parametrize("backend", ["pallas", "cudnn"])

@@ -86,6 +86,21 @@ def test_padding_reaches_nothing(backend):
     check(backend, q, k, v, causal=True, window=10, q_offset=np.int32([150, -5]))
 
 
+@every_backend(GPU, gpu_interpreter_since=(0, 12))
+def test_decoding_in_parts_of_a_cache(backend):
+    """Its second part is in use in one example alone, and what is not in use holds NaN."""
+    q, k, v = operands(batch=2, queries=2, keys=528, heads=6, kv_heads=2, value=40)
+    ids = np.ones((2, 2), int), np.stack([runs(3, 525), runs(3, 200, 50, 275) % 2])
+    for x in (k, v):
+        x[:, :3], x[0, 102:], x[1, 203:253], x[1, 402:] = np.nan, np.inf, np.nan, np.nan
+    options = {"causal": True, "q_offset": np.int32([100, 400]), "segment_ids": ids}
+    options["sinks"] = 3 + normal(3, 6)
+    q, k, v = (x.astype(jnp.float16) for x in (q, k, v))
+    expected, _ = by_hand(q, k, v, np.zeros((2, 2, 6, 40)), **options)
+    actual = jax.jit(functools.partial(backend.bind(ops.attention), **options))(q, k, v)
+    assert_close(np.float64(actual), expected, 1e-3)
+
+
 @all_backends
 def test_edge_cases(backend):
     dtype, _ = precision(backend)

@@ -47,14 +47,14 @@ def attend(
     value, sees = v.shape[3], None
     if not pattern.pairs_up(q.shape[1], k.shape[1]):
         # A weight of zero would not stop a NaN in the padding.
-        sees, seen = (x[:, :, None, None] for x in _in_use(pattern, q.shape[1], k.shape[1]))
+        sees, seen = (x[:, :, None, None] for x in in_use(pattern, q.shape[1], k.shape[1]))
         q, k, v = jnp.where(sees, q, 0), jnp.where(seen, k, 0), jnp.where(seen, v, 0)
     run = with_gradient(functools.partial(reference, scale=scale), forward, backward)
     out = run(*(padded(x, 3, head_step) for x in (q, k, v)), sinks, bias, mask, pattern)
     return (out if sees is None else jnp.where(sees, out, 0))[..., :value]
 
 
-def _in_use(
+def in_use(
     pattern: Pattern, queries: int, keys: int
 ) -> tuple[Bool[Array, "#batch query"], Bool[Array, "#batch key"]]:
     """Which queries see a key, and which keys are seen."""

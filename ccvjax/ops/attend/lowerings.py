@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from ccvjax import context
-from ccvjax.ops.attend import cudnn, decoding, kernels, tiled
+from ccvjax.ops.attend import cudnn, decoding, kernels, split_keys, tiled
 from ccvjax.ops.attend.reference import reference
 from ccvjax.ops.derivatives import with_gradient
 from ccvjax.ops.dispatch import Lowering, unless_cpu
@@ -19,8 +19,9 @@ from ccvjax.tiling.key_ranges import Pattern
 FEW_SCORES = 2**17
 # Up to this many elements, copying a cache costs less than the checks that avoid the copy.
 SMALL_CACHE = 2**14
-# Up to this many keys, starting a block of rows weighs enough for the Hopper kernels to beat cuDNN.
-SHORT_ROWS = 1024
+# Up to this many keys, starting a block of rows weighs enough for the Hopper kernels to beat cuDNN
+# in both passes. A causal mask halves the rows, and cuDNN spends more on its diagonal.
+SHORT_ROWS, SHORT_CAUSAL_ROWS = 1024, 4096
 
 _reference = jax.jit(reference, static_argnames="scale")
 
@@ -50,16 +51,25 @@ def lowerings(
     few = "the scores are few" if few_scores else None
     no_cudnn = dense or cudnn.obstacle(q, k, v, sinks, pattern)
     not_cudnn = no_cudnn or few or cudnn.objection(q, k)
-    # On an H100 the kernels won both passes on short rows, unless these are also full and narrow.
-    wins = k.shape[1] <= SHORT_ROWS and (pattern.causal or q.shape[3] > sizes.HOPPER_HEAD_STEP)
+    wins = k.shape[1] <= (SHORT_CAUSAL_ROWS if pattern.causal else SHORT_ROWS)
     beaten = None if not_cudnn or wins or pattern.window else "cuDNN is faster in one of the passes"
+    hopper = functools.partial(kernel, module="hopper", head_step=sizes.hopper_head(q, v))
+    no_hopper = dense or _hopper_obstacle(q, v)
     return [
         Lowering(
             "pallas",
-            "Hopper kernels",
-            functools.partial(kernel, module="hopper", head_step=sizes.hopper_head(q, v)),
+            "Hopper kernel on parts of the keys",
+            functools.partial(split_keys.attend, general=hopper, **kernel.keywords),
             platform="cuda",
-            cannot=dense or _hopper_obstacle(q, v),
+            cannot=no_hopper or split_keys.obstacle(q, k),
+            slower=few,
+        ),
+        Lowering(
+            "pallas",
+            "Hopper kernels",
+            hopper,
+            platform="cuda",
+            cannot=no_hopper,
             slower=few or beaten,
         ),
         Lowering(

@@ -5,7 +5,6 @@ neither adds into global memory, so the gradients are the same bits on every run
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,15 +14,31 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from ccvjax.pallas.attention.hopper_pipeline import BLOCK, ROWS, Ref, Work, each_tile, run
-from ccvjax.pallas.attention.softmax import first_peaks, softmax_end, softmax_step, weights_of
+from ccvjax.pallas.attention import sizes
+from ccvjax.pallas.attention.hopper_pipeline import Piece, Place, Warpgroup, each_seen_tile, run
+from ccvjax.pallas.attention.hopper_rings import Ref
+from ccvjax.pallas.attention.hopper_tiles import (
+    TILE,
+    Mask,
+    added,
+    clear_rows,
+    divided,
+    filled,
+    first_of_two,
+    read,
+    spread,
+    transposed,
+)
+from ccvjax.pallas.attention.sizes import ROWS
+from ccvjax.pallas.attention.softmax import (
+    LOWEST,
+    first_peaks,
+    softmax_end,
+    softmax_step,
+    weights_of,
+)
 from ccvjax.tiling.key_ranges import Pattern, padded
 from ccvjax.tiling.key_tiles import Limits, schedule
-
-KEY_TILE = 128
-# How registers hold a tile, and a vector along each of its two axes.
-TILE = plgpu.Layout.WGMMA
-ALONG = TILE.reduce(1), TILE.reduce(0)
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "interpret"))
@@ -33,26 +48,29 @@ def forward(
     v: Array,
     sinks: Array | None,
     pattern: Pattern,
+    seen: Array | None = None,
     *,
     scale: float,
     interpret: bool,
 ) -> tuple[Array, Array]:
-    batch, queries, heads, _ = q.shape
-    plan = schedule(pattern, queries, k.shape[1], BLOCK, KEY_TILE)
+    """With up to 64 queries, `seen` may mark the keys in use, and the others may then hold NaN."""
+    queries, heads = q.shape[1:3]
+    warpgroups, tile = sizes.hopper_forward(q, k, pattern)
+    plan = schedule(pattern, queries, k.shape[1], ROWS, tile)
+    rows, columns = divided(plan.of_queries, 0, ROWS * warpgroups)
+    streamed, structure = jax.tree.flatten(columns)
+    in_use = [] if seen is None else [padded(seen[:, None].astype(jnp.int32), 2, tile)]
     q, k, v = map(_aligned, (q, k, v))
     out, log_total = run(
-        functools.partial(_attend, scale=scale),
+        functools.partial(_attend, columns=structure, scale=scale),
+        name="attention",
         resident=[q],
-        streams=[[k], [v]],
-        tables=(plan.of_queries, first_peaks(sinks, heads)),
-        outputs=[
-            jax.ShapeDtypeStruct((*q.shape[:3], v.shape[3]), q.dtype),
-            jax.ShapeDtypeStruct((batch, heads, pl.cdiv(queries, BLOCK) * BLOCK), jnp.float32),
-        ],
+        streams=[[k, *streamed], [v, *in_use]],
+        tables=(rows, None if sinks is None else first_peaks(sinks, heads)),
+        outputs=[jax.ShapeDtypeStruct((*q.shape[:3], v.shape[3]), q.dtype), _per_query(q)],
         spans=plan.key_tiles,
-        tile=KEY_TILE,
-        # The interpreter takes the registers of two thread blocks for one memory, and sees a race.
-        workers=1 if interpret else None,
+        tile=tile,
+        warpgroups=warpgroups,
         interpret=interpret,
     )
     return out[:, :queries], log_total[..., :queries]
@@ -74,207 +92,210 @@ def backward(
     """dq, dk, dv, and `delta`, which is ⟨out, g⟩ as `[batch, head, query]`."""
     queries, keys = q.shape[1], k.shape[1]
     q, k, v, g, out = map(_aligned, (q, k, v, g, out))
-    log_total = padded(log_total, 2, BLOCK, jnp.inf)
-    launch = functools.partial(run, interpret=interpret, workers=1 if interpret else None)
-    # What the sums and the resident rows leave of the registers must hold two tiles.
-    tile = 128 if q.shape[3] + v.shape[3] <= 128 else 64
 
-    plan = schedule(pattern, queries, keys, BLOCK, tile)
-    dq, delta = launch(
-        functools.partial(_query_gradient, scale=scale),
+    warpgroups, tile = sizes.hopper_query_gradient(q)
+    plan = schedule(pattern, queries, keys, ROWS, tile)
+    rows, columns = divided(plan.of_queries, 0, ROWS * warpgroups)
+    streamed, structure = jax.tree.flatten(columns)
+    dq, delta = run(
+        functools.partial(_query_gradient, columns=structure, scale=scale),
+        name="attention_dq",
         resident=[q, g, out],
-        streams=[[k], [v]],
-        tables=(plan.of_queries, log_total),
-        outputs=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (q, log_total)],
+        streams=[[k, *streamed], [v]],
+        tables=(rows, padded(log_total, 2, ROWS * warpgroups, jnp.inf)),
+        outputs=[jax.ShapeDtypeStruct(q.shape, q.dtype), _per_query(q)],
         spans=plan.key_tiles,
         tile=tile,
+        warpgroups=warpgroups,
+        interpret=interpret,
     )
 
-    # Segment ids and the queries' own limits take a register for each column.
-    tile = tile if pattern.q_segments is None and plan.of_keys is not None else 64
-    plan = schedule(pattern, queries, keys, tile, BLOCK)
+    warpgroups, tile = sizes.hopper_key_gradients(q, pattern)
+    plan = schedule(pattern, queries, keys, tile, ROWS)
     heads, axis = q.shape[2] // k.shape[2], int(plan.of_keys is None)
-    dk, dv = launch(
-        functools.partial(_key_gradients, scale=scale, heads=heads, axis=axis),
+    rows, columns = divided(plan.of_keys or plan.of_queries, axis, ROWS * warpgroups)
+    streamed, structure = jax.tree.flatten(columns)
+    dk, dv = run(
+        functools.partial(_key_gradients, columns=structure, scale=scale, heads=heads, axis=axis),
+        name="attention_dk_dv",
         resident=[k, v],
-        streams=[[q, log_total], [g, delta]],
-        tables=(plan.of_keys or plan.of_queries,),
+        streams=[[q, padded(log_total, 2, tile, jnp.inf), *streamed], [g, padded(delta, 2, tile)]],
+        tables=(rows,),
         outputs=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (k, v)],
         spans=plan.query_tiles,
         tile=tile,
+        warpgroups=warpgroups,
+        interpret=interpret,
         in_place=True,
     )
     return dq[:, :queries], dk[:, :keys], dv[:, :keys], delta[..., :queries]
 
 
-def _attend(work: Work, limits: Limits, peaks: Ref, *, scale: float) -> list[Array]:
-    """While one tile's softmax runs, so does the product of the tile before with its values."""
-    (q,), (keys, values) = work.resident, work.streams
-    shape = ROWS, KEY_TILE
+def _attend(group: Warpgroup, rows: Limits, peaks: Ref, *, columns: Any, scale: float) -> None:
+    """While one tile's softmax runs, so does the product of the tile before with its values.
 
-    def softmax(scores: Array, tile: Array, load: Array, peak: Array, total: Array) -> Any:
-        keys.release(load)
-        spread = functools.partial(_spread, shape=shape, axis=0)
-        return _masked(
-            work, limits, scores, tile, 0, lambda x: softmax_step(x, peak, total, scale, 1, spread)
+    That holds from piece to piece too, so a piece is finished after the next one's first tile.
+    """
+    keys, values = group.streams
+    (_, tile_size, depth), dtype = values.buffers[0].shape, values.buffers[0].dtype
+    shape, over_tile = (ROWS, tile_size), functools.partial(spread, shape=(ROWS, tile_size), axis=0)
+
+    def await_values(load: Array) -> None:
+        v, *in_use = values.take(load)
+        if in_use:
+            clear_rows(v, *in_use)
+
+    def normalized(sums: Array, factor: Array) -> Array:
+        return (sums * spread(factor, sums.shape, 0)).astype(dtype)
+
+    def work(piece: Piece, before: tuple[Any, ...]) -> tuple[Any, ...]:
+        mask = Mask.of(piece, rows, columns, 0)
+        sink = (LOWEST, 0) if peaks is None else (peaks[i, piece.place.head] for i in range(2))
+        peak, total = (filled((ROWS,), x) for x in sink)
+        q, *_ = group.take(piece.number)
+
+        def overlapped(tile: Array, carry: tuple[Array, ...], if_loaded: Any) -> tuple[Array, ...]:
+            weights, peak, total, sums = carry
+            load = piece.first_load + tile - piece.start
+
+            def softmax(scores: Array) -> Any:
+                keys.release(load)
+                return softmax_step(scores, peak, total, scale, 1, over_tile)
+
+            def products(sums: Ref, scores: Ref) -> Array:
+                # Taking turns puts each warpgroup's softmax under the others' products.
+                with group.turn:
+                    plgpu.wgmma(scores, q, transposed(keys.take(load)[0]))
+                    if_loaded(lambda: await_values(load - 1))
+                    plgpu.wgmma(sums, weights, values.at(load + values.stages - 1)[0])
+                return first_of_two(scores)
+
+            def both(refs: tuple[Ref, ...]) -> None:
+                scores = pl.run_scoped(functools.partial(products, refs[0]), plgpu.ACC(shape))
+                results = mask.applied(scores, tile, keys.at(load)[1:], softmax)
+                for ref, x in zip(refs[1:], results, strict=True):
+                    ref[...] = x
+
+            state = plgpu.ACC.init(sums), filled(shape), peak, total, total
+            sums, fresh, higher, larger, shrink = pl.run_state(both)(state)
+            if_loaded(lambda: values.release(load - 1))
+            return fresh.astype(dtype), higher, larger, sums, shrink
+
+        def step(tile: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+            *carry_on, sums, shrink = overlapped(tile, carry, lambda action: action())
+            return *carry_on, sums * spread(shrink, sums.shape, 0)
+
+        # Ahead of the very first tile there are no values, and that product is thrown away.
+        unless_first = pl.when(piece.number > 0)
+        place, factor, weights, sums = before
+        *carry, sums, _ = overlapped(piece.start, (weights, peak, total, sums), unless_first)
+        out = normalized(sums, factor)
+        unless_first(lambda: group.store(place, [out]))
+        weights, peak, total, sums = lax.fori_loop(
+            piece.start + 1, piece.stop, step, (*carry, filled(sums.shape))
         )
+        group.release(piece.number)
+        factor, log_total = softmax_end(peak, total)
+        group.store_vector(piece.place, log_total)
+        return piece.place, factor, weights, sums
 
-    def first_scores(scores: Ref) -> Array:
-        with work.turn:
-            plgpu.wgmma(scores, q, _transposed(*keys.take(work.first_load)))
-        return scores[...]
-
-    def step(tile: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        load, weights, peak, total, sums = carry
-
-        def overlapped(refs: tuple[Ref, ...]) -> None:
-            def next_scores(scores: Ref) -> Array:
-                # Taking turns puts each warpgroup's softmax under the other's products.
-                with work.turn:
-                    plgpu.wgmma(scores, q, _transposed(*keys.take(load + 1)))
-                    plgpu.wgmma(refs[0], weights, *values.take(load))
-                return _first_of_two(scores)
-
-            scores = pl.run_scoped(next_scores, plgpu.ACC(shape))
-            for ref, x in zip(refs[1:], softmax(scores, tile, load + 1, peak, total), strict=True):
-                ref[...] = x
-
-        state = plgpu.ACC.init(sums), _zeros(shape), peak, total, total
-        sums, fresh, higher, larger, shrink = pl.run_state(overlapped)(state)
-        values.release(load)
-        return (
-            load + 1,
-            fresh.astype(q.dtype),
-            higher,
-            larger,
-            sums * _spread(shrink, sums.shape, 0),
-        )
-
-    scores = pl.run_scoped(first_scores, plgpu.ACC(shape))
-    before = (plgpu.layout_cast(jnp.full(ROWS, peaks[i, work.head]), ALONG[0]) for i in range(2))
-    weights, peak, total, _ = softmax(scores, work.span.start, work.first_load, *before)
-    sums = _zeros((ROWS, values.buffers[0].shape[2]))
-    carry = work.first_load, weights.astype(q.dtype), peak, total, sums
-    load, weights, peak, total, sums = lax.fori_loop(
-        work.span.start + 1, work.span.stop, step, carry
+    nothing = filled((ROWS,)), filled(shape, 0, dtype), filled((ROWS, depth))
+    (place, factor, weights, sums), loads = group.each_piece(
+        work, (Place(*[jnp.int32(0)] * 3), *nothing)
     )
-    work.release()
-    sums = _added(sums, weights, *values.take(load))
-    values.release(load)
-    factor, log_total = softmax_end(peak, total)
-    return [sums * _spread(factor, sums.shape, 0), log_total]
+
+    @pl.when(loads > 0)
+    def finish_the_last() -> None:
+        await_values(loads - 1)
+        group.store(place, [normalized(added(sums, weights, values.at(loads - 1)[0]), factor)])
+        values.release(loads - 1)
 
 
-def _query_gradient(work: Work, limits: Limits, log_totals: Ref, *, scale: float) -> list[Array]:
-    """The resident rows move to registers at once, so that the next ones can load."""
-    keys, values = work.streams
+def _query_gradient(
+    group: Warpgroup, rows: Limits, log_totals: Ref, *, columns: Any, scale: float
+) -> None:
+    keys, values = group.streams
     shape = ROWS, keys.buffers[0].shape[1]
-    log_total = _read(log_totals.at[work.example, work.head, work.rows], shape, 0)
-    q, g, out = (plgpu.layout_cast(x[...], TILE) for x in work.resident)
-    delta = (g.astype(jnp.float32) * out.astype(jnp.float32)).sum(1)
-    # The next load must not overtake these plain reads.
-    plgpu.commit_smem()
-    work.release()
 
-    def step(_: Any, tile: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        load, dq = carry
-        (k,) = keys.take(load)
+    def work(piece: Piece, _: None) -> None:
+        mask, log_total = Mask.of(piece, rows, columns, 0), read(piece.place.window(log_totals), 0)
+        q, g, out = group.take(piece.number)
+        held = [plgpu.layout_cast(x[...], TILE) for x in (g, out)]
+        delta = (held[0].astype(jnp.float32) * held[1].astype(jnp.float32)).sum(1)
+        q, g = plgpu.layout_cast(q[...], TILE), held[0]
+        # The next load must not overtake these plain reads.
+        plgpu.commit_smem()
+        group.release(piece.number)
 
-        def d_scores(scores: Ref, d_weights: Ref) -> Array:
-            plgpu.wgmma(scores, q, _transposed(k))
-            plgpu.wgmma(d_weights, g, _transposed(*values.take(load)))
-            weigh = functools.partial(weights_of, shift=log_total, scale=scale)
-            weights = _masked(work, limits, _first_of_two(scores), tile, 0, weigh)
-            return (weights * (d_weights[...] - _spread(delta, shape, 0))).astype(q.dtype)
+        def weigh(scores: Array) -> Array:
+            return weights_of(scores, spread(log_total, shape, 0), scale)
 
-        gradient = pl.run_scoped(d_scores, plgpu.ACC(shape), plgpu.ACC(shape))
-        values.release(load)
-        dq = _added(dq, gradient, k)
-        keys.release(load)
-        return load + 1, dq
+        def step(tile: Array, load: Array, dq: Array) -> Array:
+            k, *streamed = keys.take(load)
 
-    _, dq = each_tile(work.span, 1, step, (work.first_load, _zeros(q.shape)))
-    return [dq * scale, delta]
+            def d_scores(scores: Ref, d_weights: Ref) -> Array:
+                plgpu.wgmma(scores, q, transposed(k))
+                plgpu.wgmma(d_weights, g, transposed(*values.take(load)))
+                weights = mask.applied(first_of_two(scores), tile, streamed, weigh)
+                return (weights * (d_weights[...] - spread(delta, shape, 0))).astype(k.dtype)
+
+            gradient = pl.run_scoped(d_scores, plgpu.ACC(shape), plgpu.ACC(shape))
+            values.release(load)
+            dq = added(dq, gradient, k)
+            keys.release(load)
+            return dq
+
+        dq = each_seen_tile(piece, group.streams, 1, step, filled(q.shape))
+        group.store(piece.place, [dq * scale])
+        group.store_vector(piece.place, delta)
+
+    group.each_piece(work, None)
 
 
 def _key_gradients(
-    work: Work, limits: Limits, *, scale: float, heads: int, axis: int
-) -> list[Array]:
+    group: Warpgroup, rows: Limits, *, columns: Any, scale: float, heads: int, axis: int
+) -> None:
     """A tile is `[key, query]` here. All the query heads of a key head stream past it."""
-    queries, cotangents = work.streams
+    queries, cotangents = group.streams
     shape = ROWS, queries.buffers[0].shape[1]
 
-    def step(dk: Ref, dv: Ref, _: Any, tile: Array, load: Array) -> Array:
-        (q, log_total), (g, delta) = queries.take(load), cotangents.take(load)
-        # A zero that the assembler cannot foresee, or it would keep 16 descriptors in registers.
-        rows = pl.ds(pl.multiple_of(jnp.minimum(load, 0), ROWS), ROWS)
-        k, v = (x.at[rows] for x in work.resident)
+    def work(piece: Piece, _: None) -> None:
+        mask, resident = Mask.of(piece, rows, columns, axis), group.take(piece.number)
 
-        def weigh(scores: Array) -> Array:
-            return weights_of(scores, _read(log_total, shape, 1), scale)
+        def step(dk: Ref, dv: Ref, tile: Array, load: Array, _: None) -> None:
+            (q, log_total, *streamed), (g, delta) = queries.take(load), cotangents.take(load)
+            # A zero that the assembler cannot foresee, or it keeps 16 descriptors in registers.
+            own = pl.ds(pl.multiple_of(jnp.minimum(load, 0), ROWS), ROWS)
+            k, v = (x.at[own] for x in resident)
 
-        def d_scores(scores: Ref, d_weights: Ref) -> Array:
-            plgpu.wgmma(scores, k, _transposed(q))
-            plgpu.wgmma(d_weights, v, _transposed(g))
-            weights = _masked(work, limits, _first_of_two(scores), tile, axis, weigh)
-            plgpu.wgmma(dv, weights.astype(k.dtype), g)
-            return (weights * (_first_of_two(d_weights) - _read(delta, shape, 1))).astype(k.dtype)
+            def weigh(scores: Array) -> Array:
+                return weights_of(scores, spread(read(log_total, 1), shape, 1), scale)
 
-        plgpu.wgmma(dk, pl.run_scoped(d_scores, plgpu.ACC(shape), plgpu.ACC(shape)), q)
-        # The next load must not overtake the plain reads of the two vectors.
-        plgpu.commit_smem()
-        plgpu.wgmma_wait(0)
-        queries.release(load)
-        cotangents.release(load)
-        return load + 1
+            def d_scores(scores: Ref, d_weights: Ref) -> Array:
+                plgpu.wgmma(scores, k, transposed(q))
+                plgpu.wgmma(d_weights, v, transposed(g))
+                weights = mask.applied(first_of_two(scores), tile, streamed, weigh)
+                plgpu.wgmma(dv, weights.astype(k.dtype), g)
+                shifted = first_of_two(d_weights) - spread(read(delta, 1), shape, 1)
+                return (weights * shifted).astype(k.dtype)
 
-    def gradients(dk: Ref, dv: Ref) -> list[Array]:
-        each_tile(work.span, heads, functools.partial(step, dk, dv), work.first_load)
-        return [dk[...] * scale, dv[...]]
+            plgpu.wgmma(dk, pl.run_scoped(d_scores, plgpu.ACC(shape), plgpu.ACC(shape)), q)
+            # The next load must not overtake the plain reads of the two vectors.
+            plgpu.commit_smem()
+            plgpu.wgmma_wait(0)
+            queries.release(load)
+            cotangents.release(load)
 
-    return pl.run_scoped(gradients, *(plgpu.ACC(x.shape) for x in work.resident))
+        def gradients(dk: Ref, dv: Ref) -> list[Array]:
+            each_seen_tile(piece, group.streams, heads, functools.partial(step, dk, dv), None)
+            return [dk[...] * scale, dv[...]]
 
+        results = pl.run_scoped(gradients, *(plgpu.ACC(x.shape) for x in resident))
+        group.store(piece.place, results, resident)
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        group.release(piece.number)
 
-def _masked(
-    work: Work, limits: Limits, scores: Array, tile: Array, axis: int, then: Callable[[Array], Any]
-) -> Any:
-    """`then(scores)`, with the hidden scores at −∞. `axis` has the tokens that `limits` are of.
-
-    A tile that hides none skips the mask. Inside the branch, `then` is safe from the assembler,
-    which would move the wait for a running product ahead of it.
-    """
-    other_axis = 1 - axis
-    runs = work.rows, pl.ds(tile * scores.shape[1], scores.shape[1])
-
-    def read(table: Ref, axis: int) -> Array:
-        example = work.example if table.shape[0] > 1 else 0
-        return _read(table.at[example, runs[axis]], scores.shape, axis)
-
-    def hidden() -> Array:
-        other = plgpu.broadcasted_iota(jnp.int32, scores.shape, other_axis, layout=TILE)
-        first = runs[other_axis].start
-        if other_axis == 1:
-            # Two bits of a column's number depend on the thread, and the others on the register.
-            # Taken apart, the comparisons are with constants, and hold no registers of their own.
-            other, first = other & ~6, first + (other & 6)
-        readers = (functools.partial(read, axis=each) for each in (axis, other_axis))
-        return jnp.where(limits.visible(other, first, *readers), scores, -jnp.inf)
-
-    return lax.cond(work.span.is_full(tile), lambda: then(scores), lambda: then(hidden()))
-
-
-def _first_of_two(product: Ref) -> Array:
-    """The older of two running products. The other runs on."""
-    return plgpu.wgmma_accumulator_load(product, wait_n=1)
-
-
-def _transposed(x: Ref) -> Ref:
-    return x.transpose((1, 0))
-
-
-def _added(sums: Array, a: Array, b: Ref) -> Array:
-    """`sums + a @ b`"""
-    return pl.run_state(lambda total: plgpu.wgmma(total, a, b))(plgpu.ACC.init(sums))
+    group.each_piece(work, None)
 
 
 def _aligned(x: Array) -> Array:
@@ -282,14 +303,6 @@ def _aligned(x: Array) -> Array:
     return padded(x, 1, 8)
 
 
-def _read(vector: Ref, shape: tuple[int, ...], axis: int) -> Array:
-    values = plgpu.load(vector, layout=ALONG[axis], optimized=False)  # type: ignore[call-arg]
-    return _spread(values, shape, axis)
-
-
-def _spread(vector: Array, shape: tuple[int, ...], axis: int) -> Array:
-    return lax.broadcast_in_dim(vector, shape, (axis,))
-
-
-def _zeros(shape: tuple[int, ...]) -> Array:
-    return plgpu.layout_cast(jnp.zeros(shape, jnp.float32), TILE)
+def _per_query(q: Array) -> jax.ShapeDtypeStruct:
+    batch, queries, heads, _ = q.shape
+    return jax.ShapeDtypeStruct((batch, heads, pl.cdiv(queries, ROWS) * ROWS), jnp.float32)

@@ -10,6 +10,8 @@ LANES = 128
 # A head is padded with zeros to a multiple of the step.
 HOPPER_HEAD_STEP, TPU_HEAD_STEP = 64, 16
 HOPPER_LARGEST_HEAD = 128
+# The rows of one warpgroup.
+ROWS = 64
 
 
 def hopper_head(q: Array, v: Array) -> int:
@@ -21,6 +23,32 @@ def hopper_head(q: Array, v: Array) -> int:
     return (
         HOPPER_HEAD_STEP if max(q.shape[3], v.shape[3]) <= HOPPER_HEAD_STEP else HOPPER_LARGEST_HEAD
     )
+
+
+def hopper_forward(q: Array, k: Array, pattern: Pattern) -> tuple[int, int]:
+    """The computing warpgroups and the length of a tile, as the next two give them.
+
+    With a narrow head the softmax takes as long as the products, and a third warpgroup fills the
+    gap. Short or masked rows would waste more of its taller blocks than that gains.
+    """
+    if q.shape[1] <= ROWS:
+        return 1, 128
+    plain = pattern.window is None and pattern.q_segments is None
+    long = k.shape[1] >= (2048 if pattern.causal else 1024) and q.shape[1] >= 1024
+    return 3 if q.shape[3] == 64 and plain and long else 2, 128
+
+
+def hopper_query_gradient(q: Array) -> tuple[int, int]:
+    """The tile must not be as long as the head is deep: see `hopper_head`."""
+    return 2, 128 if q.shape[3] == 64 else 64
+
+
+def hopper_key_gradients(q: Array, pattern: Pattern) -> tuple[int, int]:
+    """The longer tile leaves no registers for limits that differ from query to query."""
+    plain = pattern.q_segments is None and (
+        pattern.q_offset is None or pattern.q_offset.shape[1] == 1
+    )
+    return 2, 128 if q.shape[3] == 64 and plain else 64
 
 
 def tpu_tile(q: Array, k: Array, v: Array, pattern: Pattern) -> int:

@@ -167,7 +167,7 @@ def _run(
     blocks = outputs[0].array.shape[outputs[0].axis] // size
     query_heads = inputs[0].array.shape[1]
     heads_per_block = query_heads // heads
-    spans = plan.query_tiles if by_keys else plan.key_tiles
+    spans = (plan.query_tiles if by_keys else plan.key_tiles).at_least_one()
     *of_queries, k_ids = plan.of_queries
     limits = [
         *(None if x is None else Operand(x[:, None, None], False, 3) for x in of_queries),
@@ -211,7 +211,7 @@ def _run(
             first_key = (block if by_keys else tile) * size
             loaded = (ref[...] for ref in table_refs)
             here: Any = [None if x is None else next(loaded) for x in limits]
-            visible = Limits(*here).visible(key, first_key, lambda x: x, lambda x: x)
+            visible = Limits(*here).visible(key, first_key)
             return jnp.where(visible, scores, -jnp.inf)
 
         pl.when((member == 0) & (turn == 0))(lambda: begin(input_refs, *sums))
