@@ -109,3 +109,15 @@ def test_a_kernel_that_spills_is_refused():
     x = jax.ShapeDtypeStruct((192, 192), jnp.bfloat16)
     with pytest.raises(AssertionError, match="spill"):
         assert_compiles_for_h100(functools.partial(gpu_square, interpret=False), x)
+
+
+def test_an_iota_in_a_layout_that_mosaic_miscounts_is_refused():
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    def body(_, out):
+        columns = plgpu.broadcasted_iota(jnp.int32, out.shape, 1, layout=layout)
+        out[...] = columns.astype(out.dtype)
+
+    layout, x = plgpu.Layout.WGMMA_TRANSPOSED, jax.ShapeDtypeStruct((64, 8), jnp.bfloat16)
+    with pytest.raises(Exception, match="iota would be wrong"):
+        assert_compiles_for_h100(plgpu.kernel(body, out_type=x), x)

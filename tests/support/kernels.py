@@ -176,6 +176,20 @@ def confusable_arithmetic(ptx):
     return repeated
 
 
+def refusing_wrong_iotas():
+    """Mosaic counts along the last axis within a register, whichever axis that really holds."""
+    from jax.experimental.mosaic.gpu import FragmentedArray, TiledLayout
+
+    foreach = FragmentedArray.foreach
+
+    def checked(array, *args, **options):
+        if isinstance(array.layout, TiledLayout) and array.layout.vector_length > 1:
+            assert array.layout.vector_dim == -1, "an iota would be wrong in this layout"
+        return foreach(array, *args, **options)
+
+    return mock.patch.object(FragmentedArray, "foreach", checked)
+
+
 def compile_for_h100(fn, *args, devices=1, specs=None):
     """The executable of `fn` for H100s, and the assembler's report on each of its kernels.
 
@@ -196,6 +210,7 @@ def compile_for_h100(fn, *args, devices=1, specs=None):
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, dumps, MOSAIC_GPU_DUMP_TO=folder),
         cx.backend("pallas", "cuda"),
+        refusing_wrong_iotas(),
     ):
         executable = jax.jit(fn).lower(*shapes).compile()
         for path in pathlib.Path(folder).glob("*.ptx"):

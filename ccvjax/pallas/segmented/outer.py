@@ -138,7 +138,9 @@ def _keep_rows(operand: Ref, first: Array, last: Array) -> None:
     def clear(group: Array | int) -> None:
         top = group * ROW_GROUP
         part = operand.at[pl.ds(top, ROW_GROUP)].transpose((1, 0))
-        row = top + plgpu.broadcasted_iota(jnp.int32, shape, 1, layout=layout)
+        # An iota of the whole shape is wrong in this layout: JAX adds 1 in every second column.
+        rows = top + plgpu.broadcasted_iota(jnp.int32, shape[1:], 0, layout=layout.reduce(0))
+        row = lax.broadcast_in_dim(rows, shape, (1,))
         part[...] = jnp.where((row >= first) & (row < last), part[...], 0)
 
     pl.when(first > 0)(lambda: clear(0))
