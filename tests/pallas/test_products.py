@@ -25,7 +25,8 @@ from tests.support.kernels import (
     kernel_test,
 )
 
-# Rows and two widths. Tiles stick out, and each block takes several.
+# Rows and two widths. Tiles stick out, and each block takes several. Only a device shows what
+# becomes of a chunk beyond an array that is one chunk wide.
 SIZES = [(136, 128, 320)] + [(5000, 320, 2752), (8, 64, 64), (4096, 1024, 4096)] * ON_GPU
 
 

@@ -115,6 +115,9 @@ def product(
     pairs, side = min(multiprocessors // _PAIR, grid[0] * grid[1]), TILE // CHUNK
     stages = (_ROOM - _MULTIPLIERS * (2 * stores + side**2 * (beside is not None))) // (2 * side)
 
+    # Mosaic drops the index of an axis with one chunk, so a second would be stored over the first.
+    wide = min(side, right.shape[not transposed] // CHUNK)
+
     def body(*refs: Any) -> None:
         left, right, beside, wanted, *arrays = refs[:-7]
         lefts, rights, staging, besides, filled, released, arrived = refs[-7:]
@@ -188,7 +191,7 @@ def product(
             if beside is not None:
                 plgpu.barrier_wait(arrived.at[role])
             chunks = [
-                [Chunk(row[:, j * CHUNK : (j + 1) * CHUNK], *square(i, j)) for j in range(side)]
+                [Chunk(row[:, j * CHUNK : (j + 1) * CHUNK], *square(i, j)) for j in range(wide)]
                 for i, row in enumerate(values)
             ]
             buffers = (staging.at[role, n % (2 * stores)] for n in range(side**2 * stores))
