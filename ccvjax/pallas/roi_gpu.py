@@ -71,24 +71,25 @@ def pool(
     together, parts = _even_shares(q, BINS_TOGETHER)
     warpgroups, bands = _even_shares(p, MOST_ROWS)
     grid = (maps[0].shape[-1] // width, boxes, bands)
+    taps = [_taps(samples, ratio, longest) for samples, longest in _axes(maps, regions)]
+    table, readers = _joined((*taps, regions.image, regions.level, regions.fill))
 
-    def pool_row(
-        pixels: Any, rows: Taps, columns: Taps, image: Any, level: Any, fill: Any, out: Any
-    ) -> None:
+    def pool_row(pixels: Any, table: Any, out: Any) -> None:
         block, box, band = _place_in(grid, lax.axis_index("block"))
         i, lanes = band * warpgroups + lax.axis_index("row"), _lanes(block, width)
+        rows, columns, image, level, fill = readers(table, box)
 
         def tap(axis: Taps, bin: Array, number: Array) -> tuple[Array, Array]:
             if ratio:
-                return axis.pixel[box, bin, number], axis.weight[box, bin, number]
-            pixel = jnp.minimum(axis.pixel[box, bin, 0] + number, axis.pixel[box, bin, 1])
-            return pixel, axis.weight[box, bin, number]
+                return axis.pixel(bin, number), axis.weight(bin, number)
+            pixel = jnp.minimum(axis.pixel(bin, 0) + number, axis.pixel(bin, 1))
+            return pixel, axis.weight(bin, number)
 
         def pool_part(features: Any, shape: tuple[int, ...], part: Array) -> None:
-            top, down, start = image[box] * shape[1], rows.count[box, i], fill[box]
+            top, down, start = image() * shape[1], rows.count(i), fill()
             # A short last part repeats its last bin.
             bins = [jnp.minimum(part * together + k, q - 1) for k in range(together)]
-            counts = [columns.count[box, j] for j in bins]
+            counts = [columns.count(j) for j in bins]
 
             def add_column(column_tap: Array, sums: list[Array]) -> list[Array]:
                 xs, wxs = zip(*(tap(columns, j, column_tap) for j in bins), strict=True)
@@ -108,14 +109,33 @@ def pool(
                 out[box, i, j, lanes] = total.astype(out.dtype)
 
         for number, features in enumerate(pixels):
-            turns = jnp.where((level[box] == number) & (i < p), parts, 0)
+            turns = jnp.where((level() == number) & (i < p), parts, 0)
             pl.loop(0, turns)(functools.partial(pool_part, features, maps[number].shape))
 
     out_type = jax.ShapeDtypeStruct((boxes, p, q, maps[0].shape[-1]), maps[0].dtype)
-    tables = (_taps(samples, ratio, longest) for samples, longest in _axes(maps, regions))
     pixels = [features.reshape(-1, features.shape[-1]) for features in maps]
     kernel = _kernel(pool_row, math.prod(grid), warpgroups, out_type, interpret)
-    return kernel(pixels, *tables, regions.image, regions.level, regions.fill)[..., :channels]
+    return kernel(pixels, table)[..., :channels]
+
+
+def _joined(arrays: Any) -> tuple[Array, Callable[[Any, Array], Any]]:
+    """A tree of `[box, ...]` arrays as one table, which XLA then makes in a single launch.
+
+    Given the table and a box, the second result gives a tree of functions from index to element.
+    The table is in float32, because a kernel cannot reinterpret the bits of a scalar.
+    """
+    leaves, tree = jax.tree.flatten(arrays)
+    words = [x.reshape(len(x), -1).astype(jnp.float32) for x in leaves]
+    starts = [0, *itertools.accumulate(x.shape[1] for x in words)]
+
+    def readers(table: Any, box: Array) -> Any:
+        def read(x: Array, start: int, *index: Array) -> Array:
+            offset = sum(i * math.prod(x.shape[2 + axis :]) for axis, i in enumerate(index))
+            return table[box, start + offset].astype(x.dtype)
+
+        return tree.unflatten(map(functools.partial, itertools.repeat(read), leaves, starts))
+
+    return jnp.concatenate(words, 1), readers
 
 
 def _taps(samples: Samples, ratio: int | None, longest: int) -> Taps:

@@ -251,29 +251,33 @@ def _run(
 
 
 def _regions(maps: Maps, boxes: Array, image: Array, level: Array, options: Options) -> Regions:
+    """Works on one coordinate at a time, which lets XLA fuse all of it into few launches."""
     dtype = jnp.promote_types(maps[0].dtype, jnp.float32)
-    boxes = boxes.astype(dtype)
-    size = jnp.array([(x.shape[2], x.shape[1]) for x in maps], dtype)[level]
+    x, y, *others = jnp.unstack(boxes.astype(dtype), axis=1)
     shift = 0.5 if options.aligned else 0
-    if options.box_format == "xyxy":
-        corners = boxes * jnp.array(options.scales, dtype)[level, None] - shift
-        start, length = corners[:, :2], corners[:, 2:] - corners[:, :2]
-    else:
-        start, length = boxes[:, :2] * size - shift, boxes[:, 2:] * size
-    finite = jnp.isfinite(start + length).all(-1)
-    if not options.aligned:
-        length = jnp.maximum(length, 1)
-    # A bad box moves off the map, where it reads nothing.
-    start, length = jnp.where(finite[:, None], start, -2), jnp.where(finite[:, None], length, 0)
+
+    def by_level(values: Sequence[float]) -> Array:
+        return lax.select_n(level, *(jnp.full_like(x, value) for value in values))
+
+    def span(low: Array, other: Array, size: Array) -> tuple[Array, Array]:
+        if options.box_format != "xyxy":
+            return low * size - shift, other * size
+        start, stop = (corner * by_level(options.scales) - shift for corner in (low, other))
+        return start, stop - start
+
+    sizes = [by_level([features.shape[axis] for features in maps]) for axis in (1, 2)]
+    spans = list(map(span, (y, x), others[::-1], sizes))
+    finite = jnp.isfinite(sum(spans[0])) & jnp.isfinite(sum(spans[1]))
     rows, columns = (
+        # A bad box moves off the map, where it reads nothing.
         place_samples(
-            start[:, axis],
-            length[:, axis],
-            size[:, axis],
+            jnp.where(finite, start, -2),
+            jnp.where(finite, length if options.aligned else jnp.maximum(length, 1), 0),
+            size,
             bins=bins,
             ratio=options.ratio,
             skip_outside=options.outside == "skip",
         )
-        for axis, bins in zip((1, 0), options.output_size, strict=True)
+        for (start, length), size, bins in zip(spans, sizes, options.output_size, strict=True)
     )
     return Regions(rows, columns, image, level, jnp.where(finite, 0, jnp.nan).astype(dtype))
