@@ -28,6 +28,7 @@ class Projection(NamedTuple):
     x: Array
     kernel: Array
     bias: Array | None
+    is_transposed: bool
 
 
 def project(x: Array, kernel: Array, bias: Array | None, is_transposed: bool = False) -> Array:
@@ -36,7 +37,7 @@ def project(x: Array, kernel: Array, bias: Array | None, is_transposed: bool = F
     # With several batch axes, XLA would copy the gradient into another layout for the kernel's.
     y = times_kernel(as_rows(x), kernel, bias, is_transposed) if y is None else y
     y = y.reshape(*x.shape[:-1], kernel.shape[1])
-    return context.note_origin(y, Projection(x, kernel, bias))
+    return context.note_origin(y, Projection(x, kernel, bias, is_transposed))
 
 
 def together(*outputs: Array) -> Sequence[Array]:

@@ -137,7 +137,7 @@ def _fused_with(
 ) -> Weighted:
     context.note_fusion("The head and its cross-entropy run as linear_cross_entropy")
     ids, valid, counted = class_ids(labels, projection.kernel.shape[1], ignore_index)
-    head = Head(*projection, ids, counted, smoothing)
+    head = Head(*projection[:3], ids, counted, smoothing, projection.is_transposed)
     values = marked(head.losses(), valid, counted)
     summable = Summable(
         lambda w: head.weighted_sum(jnp.where(w == 0, w, marked(w, valid, counted)))

@@ -34,7 +34,7 @@ def accuracy(
     ids, valid, counted = class_ids(labels, scores.shape[-1], ignore_index)
     head = context.origin_of(scores, Projection)
     if head and head.x.ndim > 1 and has_many_logits(head.x, head.kernel):
-        best = best_classes(*lax.stop_gradient(head))
+        best = best_classes(*lax.stop_gradient(head[:3]))
     else:
         best = place_of(jnp.max, scores, -1)
         best = jnp.where(jnp.isnan(take(scores, best)), -1, best)[..., 0]

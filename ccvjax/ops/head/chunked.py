@@ -83,7 +83,7 @@ class Chunked:
             return self.added(totals, rows, exps, scale), (loss, to_hidden)
 
         wide = jnp.promote_types(dtype, jnp.float32)
-        totals = jax.tree.map(lambda x: jnp.zeros(x.shape, wide), (kernel, bias))
+        totals = jax.tree.map(lambda x: jnp.zeros(x.shape, wide), (self.as_summed(kernel), bias))
         totals, (loss, to_hidden) = self._over_chunks(chunk, totals, hidden, ids, weights / unit)
         return loss, (to_hidden, *jax.tree.map(lambda x: x * unit, self.as_given(*totals)))
 
@@ -91,8 +91,12 @@ class Chunked:
         """The kernel and the bias as the chunks read them."""
         return kernel.astype(dtype), bias
 
+    def as_summed(self, kernel: Array) -> Array:
+        """The stored kernel in the layout in which its gradient is summed."""
+        return kernel
+
     def as_given(self, kernel: Array, bias: Any) -> tuple[Array, Any]:
-        """Undoes the layout of `stored`."""
+        """The summed gradients in the layout of the arguments."""
         return kernel, bias
 
     def logits(self, rows: Array, kernel: Array, bias: Any) -> Array:

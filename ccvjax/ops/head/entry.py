@@ -69,15 +69,25 @@ def has_many_logits(hidden: Array, kernel: Array) -> bool:
 
 
 class Head:
-    """A head's checked arguments. Rows that are not `counted` reach no result or gradient."""
+    """A head's checked arguments. Rows that are not `counted` reach no result or gradient.
+
+    `is_table` says that the kernel lies in memory with a row for each class.
+    """
 
     def __init__(
-        self, hidden: Array, kernel: Array, bias: Any, ids: Array, counted: Array, smoothing: float
+        self,
+        hidden: Array,
+        kernel: Array,
+        bias: Any,
+        ids: Array,
+        counted: Array,
+        smoothing: float,
+        is_table: bool = False,
     ) -> None:
         self._shape = ids.shape
         hidden = jnp.where(counted[..., None], hidden, 0)
         self._args = (jnp.atleast_2d(hidden), kernel, bias, jnp.atleast_1d(ids))
-        self._smoothing = smoothing
+        self._smoothing, self._settings = smoothing, (kernel.shape[1], smoothing, is_table)
         self._reference = functools.partial(_reference, smoothing=smoothing)
 
     def losses(self, backend: str | None = None) -> Array:
@@ -120,14 +130,14 @@ class Head:
     def _dispatch(self, tuned: Any, reference: Any, weights: Any, backend: str | None) -> Array:
         hidden, kernel, _, ids = self._args
         small = None if has_many_logits(hidden, kernel) else "the logits are few"
-        on_hopper = OnHopper(kernel.shape[1], self._smoothing, context.current().interpret)
+        on_hopper = OnHopper(*self._settings, context.current().interpret)
         # A chunk is padded to whole groups of rows.
         obstacle = product_obstacle(hidden.dtype, 16 * ids.size, len(kernel))
         if self._smoothing or hidden.dtype != jnp.bfloat16:
             obstacle = "it needs bfloat16, and no label smoothing"
         lowerings = [
             Lowering("pallas", "Hopper kernel", tuned(on_hopper), "cuda", obstacle, slower=small),
-            Lowering("xla", "row chunks", tuned(_chunked(kernel, self._smoothing)), slower=small),
+            Lowering("xla", "row chunks", tuned(_chunked(*self._settings)), slower=small),
             Lowering("reference", "whole logits", reference),
         ]
         batched = (True, False, False, True, *[True] * len(weights))
@@ -137,11 +147,13 @@ class Head:
 
 def best_classes(hidden: Array, kernel: Array, bias: Array | None) -> Array:
     """The first class with the highest logit in each row, or −1 where one is NaN."""
-    return per_device(_chunked(kernel).best_classes, (True, False, False))(hidden, kernel, bias)
+    passes = _chunked(kernel.shape[1], 0.0, False)
+    return per_device(passes.best_classes, (True, False, False))(hidden, kernel, bias)
 
 
-def _chunked(kernel: Array, smoothing: float = 0.0) -> Chunked:
-    return (Chunked if context.platform() == "cpu" else LongChunks)(kernel.shape[1], smoothing)
+def _chunked(classes: int, smoothing: float, is_table: bool) -> Chunked:
+    on_cpu = context.platform() == "cpu"
+    return Chunked(classes, smoothing) if on_cpu else LongChunks(classes, smoothing, is_table)
 
 
 def _reference(hidden: Array, kernel: Array, bias: Any, ids: Array, smoothing: float) -> Array:
