@@ -12,6 +12,7 @@ from jaxtyping import Array, Int
 from ccvjax import context
 from ccvjax.ops.arrays import extreme, is_float, widen
 from ccvjax.ops.products import LIBRARY_SUM
+from ccvjax.ops.sorting import as_ordered_integers
 
 Axes = tuple[int, ...]
 
@@ -72,14 +73,10 @@ def place_of(reduce: Callable[..., Array], x: Array, axis: int) -> Int[Array, ".
         and 8 <= x.shape[axis] <= _MOST_PLACES
     ):
         find = jnp.argmax if reduce is jnp.max else jnp.argmin
-        place = find(x, axis, keepdims=True)
         if is_float(x) and context.platform() != "cpu":
-            # Of several NaNs, a parallel reduction would give any.
-            is_nan = jnp.isnan(x)
-            place = jnp.where(
-                is_nan.any(axis, keepdims=True), is_nan.argmax(axis, keepdims=True), place
-            )
-        return place.astype(jnp.int32)
+            # Of several NaNs, a parallel reduction would give any. As integers they are equal.
+            find, x = jnp.argmax, as_ordered_integers(x if reduce is jnp.max else -x)
+        return find(x, axis, keepdims=True).astype(jnp.int32)
     # XLA vectorises a plain reduction of floats, and not one that carries an index along.
     x = widen(lax.stop_gradient(x))
     best = apart(reduce(x, axis, keepdims=True))

@@ -18,7 +18,7 @@ __all__ = ["walsh_hadamard_transform"]
 # The largest matrix whose product takes no longer than reading and writing the rows.
 _LAST_FACTOR = 32
 # Likewise on a GPU, in float32 and in 16 bits.
-_GPU_FACTOR, _GPU_NARROW_FACTOR = 64, 512
+_GPU_FACTOR, _GPU_NARROW_FACTOR = 64, 1024
 # Up to this many rows are added up faster than a batched product multiplies them.
 _FEW_ROWS, _GPU_FEW_ROWS = 8, 4
 

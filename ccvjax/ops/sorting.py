@@ -61,12 +61,15 @@ def canonical(x: Array) -> Array:
 
 
 def as_ordered_integers(x: Array) -> Array:
-    return flip_negatives(canonical(x).view(jnp.int32)) if is_float(x) else x
+    if not is_float(x):
+        return x
+    x = canonical(x)
+    return flip_negatives(x.view(f"int{8 * x.itemsize}"))
 
 
 def flip_negatives(bits: Array) -> Array:
     """Turns the bits of floats into integers of the same order, and back."""
-    return bits ^ (bits >> 31 & 0x7FFFFFFF)
+    return bits ^ (bits >> (8 * bits.itemsize - 1) & jnp.iinfo(bits.dtype).max)
 
 
 def take(x: Array, indices: Array, axis: int = -1) -> Array:

@@ -125,7 +125,9 @@ def _keys(x: Array, descending: bool) -> Array:
     """Values that are larger for the elements that come first."""
     if not is_float(x):
         return x if descending else ~x
-    return canonical(x if descending else -x)
+    keys = canonical(x if descending else -x)
+    # Only a CPU is faster in float32.
+    return keys.astype(x.dtype) if unless_cpu() else keys
 
 
 def _ranks(x: Array, descending: bool) -> Array:

@@ -14,7 +14,7 @@ from ccvjax.layers import batch_norm, dense
 from ccvjax.models.resnet import ResidualBlock
 from ccvjax.ops.convolution import gpu
 from ccvjax.ops.normalize.projected import normalized_product
-from tests.support.checks import assert_close, assert_matches, assert_transforms, normal
+from tests.support.checks import assert_close, assert_matches, normal
 from tests.support.kernels import (
     ON_GPU,
     REFERENCE,
@@ -37,7 +37,6 @@ def test_a_step_has_the_numbers_of_the_reference(monkeypatch):
     x, y = normal(0, 4, 6, 4), np.arange(24).reshape(4, 6) % 4
     program = assert_same_step(L.Repeat(mixed, 2), x, y, 1e-5)
     assert program.explain().count("feed_forward: ") == 2
-    assert "standardised first" in program.explain()
 
 
 def assert_same_step(model, x, y, tolerance):
@@ -112,15 +111,6 @@ def test_memory_reduction_still_keeps_a_relu_as_bits():
     assert [(bits.shape, bits.dtype) for bits in jax.tree.leaves(tape.residuals)] == [
         ((16, 8), np.uint8)
     ]
-
-
-def test_the_standardised_norm_under_transformations():
-    assert_transforms(
-        XLA_FOR_GPU.bind(ops.layer_norm),
-        lambda x, scale, bias: jax.nn.standardize(x) * scale + bias,
-        (normal(0, 4, 5), normal(1, 5), normal(2, 5)),
-        (True, False, False),
-    )
 
 
 def test_a_padded_max_pool_shares_the_gradient_of_ties():

@@ -59,6 +59,7 @@ def run(model, x, train, fuse):
         (False, "NHWC", {"BatchNorm_0", "BatchNorm_1", "BatchNorm_2", "MaxPool_0", "MaxPool_1"}),
     ],
 )
+@pytest.mark.usefixtures("cpu_lowerings")
 def test_fusion_changes_no_output_statistic_or_gradient(train, layout, fused):
     model, x = network(format=layout), normal(0, 8, 6, 6, 6)
     (results, fusions), (expected, none) = (run(model, x, train, fuse) for fuse in (True, False))
@@ -89,6 +90,7 @@ def test_fused_layers_keep_the_compute_type_and_float32_statistics():
 
 
 @pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.usefixtures("cpu_lowerings")
 def test_convolutions_read_through_the_layers_before_them_slice_by_slice(devices, monkeypatch):
     monkeypatch.setattr(winograd, "SLICE", 1000)
     monkeypatch.setattr(direct, "SLICE", 1000)

@@ -119,19 +119,20 @@ def test_a_nan_token_spoils_only_its_own_output(backend):
     assert_close(y, jax.jit(every_expert_on_every_token)(PARAMS, x)[0])
 
 
-def test_a_gpu_chooses_and_sorts_as_a_stable_sort_does():
+@pytest.mark.parametrize("experts", [7, 40])
+def test_a_gpu_chooses_and_sorts_as_a_stable_sort_does(experts):
     # Few distinct values, so that most choices are ties, in more rows than one block.
-    probabilities = np.random.default_rng(0).integers(3, size=(200, 7)).astype(np.float32)
+    probabilities = np.random.default_rng(0).integers(3, size=(200, experts)).astype(np.float32)
 
     @jax.jit
     def route(probabilities):
         with IN_STAGES.context():
             chosen = choices.likeliest(probabilities, 3)[1].ravel()
-            return chosen, *choices.sort_choices(chosen, 6)
+            return chosen, *choices.sort_choices(chosen, experts - 1)
 
     chosen = np.argsort(-probabilities, kind="stable")[:, :3].ravel()
     order = np.argsort(chosen, kind="stable")
-    expected = chosen, order, np.argsort(order), np.bincount(chosen)[:6]
+    expected = chosen, order, np.argsort(order), np.bincount(chosen, minlength=experts)[:-1]
     assert [x.tolist() for x in route(probabilities)] == [x.tolist() for x in expected]
 
 

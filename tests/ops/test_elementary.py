@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import ccvjax as cx
 from ccvjax.ops.arrays import narrow
 from ccvjax.ops.elementary import power, sigmoid, sine, softplus, times_normal_cdf, times_sigmoid
 from ccvjax.ops.extremes import extreme_of, place_of
@@ -79,10 +80,15 @@ def test_narrowing_rounds_ties_to_even_and_keeps_every_nan():
 @pytest.mark.parametrize(
     ("reduce", "find", "axis"), [(jnp.max, np.argmax, -1), (jnp.min, np.argmin, 0)]
 )
-def test_the_first_extreme_or_nan_is_found_in_a_large_array(reduce, find, axis):
-    x = np.float32(RANDOM.integers(-20, 20, (70, 90)))
+@pytest.mark.parametrize(
+    ("platform", "dtype"), [(None, np.float32), ("cuda", np.float16), ("cuda", np.float64)]
+)
+def test_the_first_extreme_or_nan_is_found_in_a_large_array(reduce, find, axis, platform, dtype):
+    x = RANDOM.integers(-20, 20, (70, 90)).astype(dtype)
+    x[20], x[:, 20], x[20, 0], x[0, 20], x[30, 30] = 0, 0, -0.0, -0.0, -np.nan
     x[3], x[:, 4], x[5, [7, 60]], x[[9, 50], 11] = -np.inf, np.inf, np.nan, np.nan
-    found = jax.jit(lambda x: place_of(reduce, x, axis))(x)
+    with cx.backend(None, platform), jax.enable_x64(dtype == np.float64):
+        found = jax.jit(lambda x: place_of(reduce, x, axis))(x)
     np.testing.assert_array_equal(found, find(x, axis, keepdims=True))
 
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from ccvjax.ops.arrays import as_float, describe, widen
 from ccvjax.ops.dispatch import Lowering, dispatch, unless_gpu
-from ccvjax.ops.normalize import rows, standardized
+from ccvjax.ops.normalize import rows
 from ccvjax.ops.normalize.channels import Rescaling, channel_moments
 from ccvjax.ops.normalize.examples import Norm, by_blocks, fused, plain
 from ccvjax.ops.normalize.sums import unless_large, unless_tiny
@@ -136,13 +136,6 @@ def _normalize(op: str, norm: Norm, args: tuple[Array, ...], backend: str | None
     elsewhere = None if along_rows else "it is for the last axis alone"
     lowerings = [
         rows.lowering(norm, args[0], elsewhere),
-        Lowering(
-            "xla",
-            "standardised first",
-            functools.partial(standardized.normalize, norm),
-            cannot=elsewhere,
-            slower=unless_gpu(),
-        ),
         Lowering("xla", "fused sums", functools.partial(fused, norm), slower=unless_large(args[0])),
         Lowering(
             "xla",

@@ -23,9 +23,10 @@ def lowering(norm: Norm, x: Array, cannot: str | None) -> Lowering:
     run = functools.partial(_normalize, norm, context.current().interpret)
     cannot = cannot or _obstacle(norm, x)
     small = None if cannot or x.size >= MANY_ELEMENTS else "the input is small"
+    level = None if norm.center else "XLA is as fast where there is no mean"
     # XLA divides the other lowerings among devices by itself.
     divided = per_device(run, (True, False, False))
-    return Lowering("pallas", "Hopper kernels", divided, "cuda", cannot, slower=small)
+    return Lowering("pallas", "Hopper kernels", divided, "cuda", cannot, slower=small or level)
 
 
 def _obstacle(norm: Norm, x: Array) -> str | None:

@@ -9,20 +9,25 @@ from ccvjax.ops.dispatch import unless_gpu
 
 # Up to this many values, a GPU compares all pairs in less time than it sorts them.
 _ALL_PAIRS = 256
+# The same for each token's experts. XLA holds the pairs of several tokens in registers at once.
+_FEW_EXPERTS = 32
 
 
 def likeliest(
     probabilities: Float[Array, "tokens experts"], k: int
 ) -> tuple[Float[Array, "tokens k"], Int[Array, "tokens k"]]:
-    """`lax.top_k`, which on a GPU would sort whole rows and scatter its gradient."""
+    """`lax.top_k`, which on a GPU would sort even short rows, and scatter its gradient."""
     experts = jnp.arange(probabilities.shape[1], dtype=jnp.int32)
-    if unless_gpu() or len(experts) > _ALL_PAIRS:
+    if unless_gpu():
         return lax.top_k(probabilities, k)
-    keys = jnp.where(jnp.isnan(probabilities), jnp.inf, probabilities)
-    mine, others = keys[:, :, None], keys[:, None]
-    is_ahead = (others > mine) | ((others == mine) & (experts < experts[:, None]))
-    is_chosen = is_ahead.sum(-1, dtype=jnp.int32)[:, None] == jnp.arange(k)[:, None]
-    chosen = jnp.where(is_chosen, experts, 0).sum(-1, dtype=jnp.int32)
+    keys = lax.stop_gradient(jnp.where(jnp.isnan(probabilities), jnp.inf, probabilities))
+    if len(experts) > _FEW_EXPERTS:
+        chosen = lax.top_k(keys, k)[1]
+    else:
+        mine, others = keys[:, :, None], keys[:, None]
+        is_ahead = (others > mine) | ((others == mine) & (experts < experts[:, None]))
+        is_chosen = is_ahead.sum(-1, dtype=jnp.int32)[:, None] == jnp.arange(k)[:, None]
+        chosen = jnp.where(is_chosen, experts, 0).sum(-1, dtype=jnp.int32)
     return jnp.where(chosen[..., None] == experts, probabilities[:, None], 0).sum(-1), chosen
 
 
