@@ -73,7 +73,9 @@ class Planner:
         def step(*args: Any) -> Any:
             return self._function(steps, *args)
 
-        executable = Executable(step, steps.placement, donate_argnums=(0,) * self._donate)
+        executable = Executable(
+            step, steps.placement, trains=True, donate_argnums=(0,) * self._donate
+        )
         return Plan(executable, recomputation)
 
     def _search(self, args: Any, budget: int) -> Plan:

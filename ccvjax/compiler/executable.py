@@ -18,9 +18,15 @@ def is_tracing() -> bool:
 
 
 class Executable:
-    def __init__(self, function: Callable[..., Any], placement: Placement, **options: Any) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        placement: Placement,
+        trains: bool = False,
+        **options: Any,
+    ) -> None:
         self._placement = placement
-        self.outermost = TunedJit(function, **options)
+        self.outermost = TunedJit(function, trains, **options)
         # JAX refuses compiler options on a nested call, and only the outermost can donate.
         options.pop("donate_argnums", None)
         self._nested = jax.jit(function, **options)

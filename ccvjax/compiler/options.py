@@ -21,8 +21,18 @@ _OPTIONS = {
     # Exponentials and their like run twice as fast on a CPU with vectors this wide.
     "xla_cpu_prefer_vector_width": 512,
 }
+# For the executables that train.
+_TRAINING_OPTIONS = {
+    # A batch's products suit cuBLAS, and Triton's candidates would each be built and timed.
+    "xla_gpu_enable_triton_gemm": False,
+    # The results of a merged product are copied apart again.
+    "xla_gpu_dot_merger_threshold_mb": 0,
+}
 # What the user has set for the whole process stays as they set it.
-OPTIONS = {name: x for name, x in _OPTIONS.items() if name not in os.environ.get("XLA_FLAGS", "")}
+OPTIONS, TRAINING_OPTIONS = (
+    {name: x for name, x in ours.items() if name not in os.environ.get("XLA_FLAGS", "")}
+    for ours in (_OPTIONS, _OPTIONS | _TRAINING_OPTIONS)
+)
 
 
 class OtherWorkspace(Exception):
@@ -36,7 +46,8 @@ class TunedJit:
     workspace whole. Each call first tries the kind that the one before it took.
     """
 
-    def __init__(self, function: Callable[..., Any], **options: Any) -> None:
+    def __init__(self, function: Callable[..., Any], trains: bool = False, **options: Any) -> None:
+        tuning = TRAINING_OPTIONS if trains else OPTIONS
         static = {name: value for name, value in options.items() if name.startswith("static_")}
         # Jitted, so that the check and both executables share one trace.
         shared = jax.jit(function, inline=True, **static)
@@ -50,7 +61,7 @@ class TunedJit:
             pieces = (
                 {"xla_multiheap_size_constraint_per_heap": WORKSPACE_PIECE} if in_pieces else {}
             )
-            return jax.jit(checked, compiler_options=OPTIONS | pieces, **options)
+            return jax.jit(checked, compiler_options=tuning | pieces, **options)
 
         self._in_pieces, self._whole = only_if(True), only_if(False)
         # Raises `OtherWorkspace` for shapes of the other kind.

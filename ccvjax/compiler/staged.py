@@ -34,8 +34,10 @@ class Stages:
     def __init__(self, steps: Steps, donate: bool) -> None:
         self._steps = steps
         placement = steps.placement
-        self._forward = Executable(self._forward_pass, placement)
-        self._backward = Executable(self._backward_pass, placement, static_argnums=(4, 5))
+        self._forward = Executable(self._forward_pass, placement, trains=True)
+        self._backward = Executable(
+            self._backward_pass, placement, trains=True, static_argnums=(4, 5)
+        )
         self.apply_gradients = Executable(self._apply, placement, donate_argnums=(0,) * donate)
 
     def forward(self, state: State, inputs: tuple[Any, ...]) -> tuple[State, Any, Tape]:

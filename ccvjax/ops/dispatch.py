@@ -15,11 +15,14 @@ PROVEN_KERNELS = frozenset(
     {
         ("attention", "pallas", "cuda"),
         ("attention", "cudnn", "cuda"),
+        ("feed_forward", "pallas", "cuda"),
+        ("gated_delta", "pallas", "cuda"),
+        ("layer_norm", "pallas", "cuda"),
+        ("linear_cross_entropy", "pallas", "cuda"),
+        ("rms_norm", "pallas", "cuda"),
         ("roi_align", "pallas", "cuda"),
     }
 )
-# The entry for all the rewrites in plain JAX that `unless_gpu` guards.
-GPU_REWRITES = ("rewrites", "xla", "cuda")
 _UNPROVEN = "it has not passed its tests on real hardware, so it runs only when asked for"
 
 
@@ -47,9 +50,7 @@ def unless_gpu() -> str | None:
     """The `slower` of a rewrite that works around XLA's GPU back end."""
     if context.platform() != "cuda":
         return "it is tuned for GPUs"
-    asked = context.current().backend
-    is_proven = GPU_REWRITES in PROVEN_KERNELS and asked != "reference"
-    return None if is_proven or asked in ("xla", "pallas") else _UNPROVEN
+    return "the reference was asked for" if context.current().backend == "reference" else None
 
 
 def dispatch(

@@ -66,11 +66,13 @@ def summed_outer_products(a: Float[Array, "*rows m"], b: Array) -> Float[Array, 
 
 
 def unfused(fn: Callable[..., Array]) -> Callable[..., Array]:
-    """`fn`, which XLA will not fuse with the code around it.
+    """`fn`, which on a CPU XLA will not fuse with the code around it.
 
     A loop that ends in a reshape of its last axis is not vectorised, and a product that is taken
     into a later sum runs several times slower.
     """
+    if context.platform() != "cpu":
+        return fn
     return lambda *args: set_xla_metadata(jax.jit(fn)(*args), inlineable="false")
 
 
