@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -30,6 +30,8 @@ class Case:
     # Gives one more figure for the case's line, such as its memory.
     note: Callable[[], str] | None = None
     flops: float | None = None
+    # (peer, index) of the results that a peer is known to get wrong. It is timed all the same.
+    unchecked: Collection[tuple[str, int]] = ()
 
 
 def lazy(build: Callable[[], Callable[[], Any]]) -> Callable[[], Any]:
@@ -69,7 +71,8 @@ def check_agreement(case: Case) -> None:
             what = f"{case.name}: result {index} differs from that of {peer}"
             assert mine.shape == theirs.shape, f"{what}: {mine.shape} and {theirs.shape}"
             gap, largest = compare(mine, theirs)
-            assert gap <= case.tolerance * largest, f"{what} by {gap} in {largest}"
+            is_close = gap <= case.tolerance * largest
+            assert is_close or (peer, index) in case.unchecked, f"{what} by {gap} in {largest}"
 
 
 def _from_torch(x: Any) -> jax.Array:

@@ -3,7 +3,7 @@
 All use AdamW with the same settings and mean cross-entropy in float32, and return the loss.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import flax.linen as nn
@@ -83,7 +83,9 @@ def torch_step(
     """Runs on the kind of device that JAX uses, under autocast if there is a `dtype`."""
     device = "cuda" if on_gpu() else "cpu"
     model, x, y = model.to(device), x.to(device), y.to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), RATE, weight_decay=DECAY, fused=True)
+    optimizer = torch.optim.AdamW(
+        model.parameters(), RATE, weight_decay=DECAY, fused=True, capturable=on_gpu()
+    )
 
     def loss_of(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         with torch.autocast(device, dtype, enabled=dtype is not None):
@@ -99,6 +101,29 @@ def torch_step(
         return loss.detach()
 
     return run
+
+
+def as_cuda_graph(step: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
+    """`step` as one CUDA graph, so that launching costs it nothing. Two plain calls come first."""
+    if not on_gpu():
+        return step
+
+    def losses() -> Iterator[torch.Tensor]:
+        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        for _ in range(2):
+            torch.cuda.synchronize()
+            with torch.cuda.stream(stream):
+                loss = step()
+            torch.cuda.synchronize()
+            yield loss
+        # JAX's own threads go on calling CUDA.
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="relaxed"):
+            loss = step()
+        while True:
+            graph.replay()
+            yield loss
+
+    return losses().__next__
 
 
 def torch_linear(params: Any) -> torch.nn.Linear:

@@ -90,7 +90,8 @@ def flex(work: Any, passes: str, *arrays: Any) -> Callable[[], Any]:
     from torch.nn.attention import flex_attention
 
     def tensor(x: Any) -> Any:
-        return torch.from_dlpack(x.swapaxes(1, 2) if x.ndim == 4 else x).clone()
+        # A clone could still be running when JAX frees its source.
+        return torch.from_dlpack(x.swapaxes(1, 2) if x.ndim == 4 else x)
 
     g, *inputs = (tensor(x) for x in arrays if x is not None)
     inputs = [x.requires_grad_(passes != "forward") for x in inputs]

@@ -12,6 +12,7 @@ import torch
 from jax import lax
 from torch.nn.functional import grouped_mm, silu
 
+import ccvjax as cx
 from benchmarks import peers
 from benchmarks.harness import OURS, Case, lazy
 from benchmarks.suites import moe_decoder
@@ -21,7 +22,7 @@ from ccvjax import ops
 # rows, inputs, features, experts
 PRODUCTS = [(32768, 2048, 1024, 64), (65536, 2048, 768, 128), (65536, 1024, 512, 256)]
 # tokens, width, hidden, experts, top_k
-LAYERS = [(8192, 2048, 768, 128, 8), (16384, 2048, 1024, 64, 8), (8192, 4096, 14336, 8, 2)]
+LAYERS = [(8192, 2048, 768, 128, 8), (16384, 2048, 1024, 64, 8), (16384, 2048, 7168, 8, 2)]
 DECODER = moe_decoder.Size(4, 1024, 32, 512, 4, 32000, 8, 1024)
 TOLERANCE = 3e-2
 
@@ -36,6 +37,17 @@ def cases() -> Iterator[Case]:
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def normal(seed: int, shape: tuple[int, ...], scale: float = 1.0) -> jax.Array:
     return (scale * jax.random.normal(jax.random.key(seed), shape)).astype(jnp.bfloat16)
+
+
+def on_kernels(build: Callable[[], Run]) -> Run:
+    """The segmented kernels run only when asked for."""
+    built = lazy(build)
+
+    def run() -> Any:
+        with cx.backend("pallas"):
+            return built()
+
+    return run
 
 
 def product_case(
@@ -59,12 +71,18 @@ def product_case(
 
     name = f"segmented {rows}x{inputs}x{features}, {experts} experts"
     contenders = {
-        OURS: lazy(lambda: in_jax(ops.segmented_matmul)),
+        OURS: on_kernels(lambda: in_jax(ops.segmented_matmul)),
         "grouped_mm": lazy(in_torch),
         "tokamax": lazy(in_tokamax),
     }
-    flops = (6 if backward else 2) * rows * inputs * features
-    return Case(name if backward else f"{name}, forward", contenders, TOLERANCE, flops=flops)
+    return Case(
+        name if backward else f"{name}, forward",
+        contenders,
+        TOLERANCE,
+        flops=(6 if backward else 2) * rows * inputs * features,
+        # Its gradient of the kernels differs from PyTorch's by 9% or more of the largest value.
+        unchecked=[("tokamax", 2)],
+    )
 
 
 def layer_case(tokens: int, width: int, hidden: int, experts: int, top_k: int) -> Case:
@@ -88,7 +106,7 @@ def layer_case(tokens: int, width: int, hidden: int, experts: int, top_k: int) -
         return run
 
     contenders = {
-        OURS: lazy(lambda: jax_pass(functools.partial(our_mixture, top_k), arrays())),
+        OURS: on_kernels(lambda: jax_pass(functools.partial(our_mixture, top_k), arrays())),
         "grouped_mm": lazy(lambda: in_torch(lambda f: f)),
         "under torch.compile": lazy(lambda: in_torch(torch.compile(dynamic=False))),
     }
@@ -146,7 +164,7 @@ def decoder_case(size: moe_decoder.Size) -> Case:
         return peers.torch_step(model, x, y, compiled=True, dtype=torch.bfloat16)
 
     contenders = {
-        OURS: lazy(lambda: moe_decoder.our_step(size, dtype=jnp.bfloat16)),
+        OURS: on_kernels(lambda: moe_decoder.our_step(size, dtype=jnp.bfloat16)),
         "torch.compile": lazy(in_torch),
         "flax": lazy(in_flax),
     }

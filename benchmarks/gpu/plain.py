@@ -47,12 +47,23 @@ def group_norm(x: Any, scale: Any, bias: Any) -> Any:
     return nn.GroupNorm(dtype=x.dtype).apply({"params": {"scale": scale, "bias": bias}}, x)
 
 
+def layer_norm(x: Any, scale: Any, bias: Any) -> Any:
+    return nn.LayerNorm(1e-5, dtype=x.dtype).apply({"params": {"scale": scale, "bias": bias}}, x)
+
+
+def rms_norm(x: Any, scale: Any) -> Any:
+    return nn.RMSNorm(1e-5, dtype=x.dtype).apply({"params": {"scale": scale}}, x)
+
+
 def hadamard(x: Any) -> Any:
     index = jnp.arange(x.shape[-1])
     return x @ (1 - 2 * (lax.population_count(index[:, None] & index) % 2)).astype(x.dtype)
 
 
 def cases() -> Iterator[Case]:
+    for rows, width in ((131072, 768), ROWS):
+        yield case("layer_norm", ops.layer_norm, layer_norm, (rows, width), (width,), (width,))
+        yield case("rms_norm", ops.rms_norm, rms_norm, (rows, width), (width,))
     yield case(
         "group_norm",
         functools.partial(ops.group_norm, groups=32),

@@ -21,7 +21,7 @@ from ccvjax import models
 from ccvjax.compiler.budget import workspace
 
 TOKENS = [(8, 1024), (12, 512)]
-IMAGES = [(128, 224)]
+IMAGES = [(64, 224)]
 RESNET_50 = models.ResNet(1000, (3, 4, 6, 3), (256, 512, 1024, 2048), (64, 128, 256, 512))
 
 
@@ -67,7 +67,8 @@ class Contest:
         x = torch.tensor(self.x)
         x = x.permute(0, 3, 1, 2) if x.is_floating_point() else x.long()
         network = self.torch(self.model, self.variables)
-        return peers.torch_step(network, x, torch.tensor(self.y).long(), True, torch.bfloat16)
+        step = peers.torch_step(network, x, torch.tensor(self.y).long(), True, torch.bfloat16)
+        return peers.as_cuda_graph(step)
 
     def workspaces(self) -> str:
         ours, flax = self.program.memory(), workspace(self.flax_step[0])
