@@ -133,7 +133,9 @@ def _joined(arrays: Any) -> tuple[Array, Callable[[Any, Array], Any]]:
             offset = sum(i * math.prod(x.shape[2 + axis :]) for axis, i in enumerate(index))
             return table[box, start + offset].astype(x.dtype)
 
-        return tree.unflatten(map(functools.partial, itertools.repeat(read), leaves, starts))
+        return jax.tree.unflatten(
+            tree, map(functools.partial, itertools.repeat(read), leaves, starts)
+        )
 
     return jnp.concatenate(words, 1), readers
 
