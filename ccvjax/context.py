@@ -8,7 +8,7 @@ import contextlib
 import contextvars
 import dataclasses
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from jax.ad_checkpoint import checkpoint_name
@@ -17,8 +17,6 @@ BACKENDS = ("reference", "xla", "pallas", "cudnn")
 PLATFORMS = ("cpu", "cuda", "tpu")
 KEPT = "ccvjax_kept"
 OVERCOUNTED = "needs_one_in_"
-
-T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,7 +115,7 @@ def platform() -> str:
     return "cuda" if name == "gpu" else name
 
 
-def kept(tree: T) -> T:
+def kept[T](tree: T) -> T:
     """Saves arrays for the backward pass where `checkpoint=False` interrupts a recomputed part."""
     return keep(tree) if current().recompute is False else tree
 
@@ -127,14 +125,14 @@ def overcounted(times: int) -> contextlib.AbstractContextManager[Any]:
     return jax.named_scope(f"{OVERCOUNTED}{times}")
 
 
-def keep(tree: T) -> T:
+def keep[T](tree: T) -> T:
     return jax.tree.map(
         lambda x: checkpoint_name(x, KEPT) if isinstance(x, jax.core.Tracer) else x, tree
     )
 
 
 @contextlib.contextmanager
-def _holding(variable: contextvars.ContextVar[Any], value: T) -> Iterator[T]:
+def _holding[T](variable: contextvars.ContextVar[Any], value: T) -> Iterator[T]:
     token = variable.set(value)
     try:
         yield value
@@ -167,14 +165,14 @@ def note_fusion(description: str) -> None:
         notes.fusions.append((_layer.get(), description))
 
 
-def note_origin(value: T, origin: object) -> T:
+def note_origin[T](value: T, origin: object) -> T:
     """Records what `value` was computed from, so that its consumer can call a fused operation."""
     if (notes := _notes.get()) and notes.fuse:
         notes.origins[id(value)] = (value, origin)
     return value
 
 
-def origin_of(value: object, kind: type[T]) -> T | None:
+def origin_of[T](value: object, kind: type[T]) -> T | None:
     """The origin recorded for this very array, if it is of the given kind."""
     notes = _notes.get()
     _, origin = notes.origins.get(id(value), (None, None)) if notes else (None, None)

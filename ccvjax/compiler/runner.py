@@ -19,6 +19,7 @@ from ccvjax.compiler.executable import Executable
 from ccvjax.compiler.hosts import InStep
 from ccvjax.compiler.steps import Batch, Steps
 from ccvjax.ops.arrays import describe, is_float
+from ccvjax.ops.loops import read, write
 from ccvjax.training.batches import Chunk, DataSet, Reader
 from ccvjax.training.objective import TOTAL, Terms
 from ccvjax.training.signature import rows_of
@@ -143,8 +144,8 @@ def _scan_first(
     shapes = jitted.eval_shape(carry, first)[1]
 
     def body(index: Any, loop: tuple[Any, Any]) -> tuple[Any, Any]:
-        carry, result = jitted(loop[0], jax.tree.map(lambda x: x[index], stack))
-        return carry, jax.tree.map(lambda all_, x: all_.at[index].set(x), loop[1], result)
+        carry, result = jitted(loop[0], jax.tree.map(lambda x: read(x, index), stack))
+        return carry, jax.tree.map(lambda all_, x: write(all_, x, index), loop[1], result)
 
     results = jax.tree.map(lambda x: jnp.zeros((room, *x.shape), x.dtype), shapes)
     return lax.fori_loop(0, count, body, (carry, results))

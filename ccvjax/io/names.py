@@ -2,11 +2,9 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import TypeVar
 
 from ccvjax.training.selectors import Selector, matching
 
-T = TypeVar("T")
 Rename = Mapping[str, str] | Callable[[str], str | None]
 _COLLECTION = re.compile(r"^(params|batch_stats|constants|cache)[./]")
 
@@ -40,7 +38,7 @@ class Selection:
             return False
         return self._only is None or bool(spellings & self._only)
 
-    def of(self, tensors: Mapping[str, T]) -> dict[str, T]:
+    def of[T](self, tensors: Mapping[str, T]) -> dict[str, T]:
         return {name: tensor for name, tensor in tensors.items() if self.takes(name)}
 
     def _owner(self, name: str) -> str:
@@ -65,7 +63,7 @@ def new_names(names: Iterable[str], rename: Rename | None) -> dict[str, str]:
     return {name: new for name in names if (new := rename(name)) is not None}
 
 
-def under_new_names(tensors: Mapping[str, T], names: Mapping[str, str]) -> dict[str, T]:
+def under_new_names[T](tensors: Mapping[str, T], names: Mapping[str, str]) -> dict[str, T]:
     origins: dict[str, str] = {}
     for old, new in names.items():
         if origins.setdefault(new, old) != old:

@@ -85,7 +85,9 @@ def json_object(text: bytes, what: str) -> dict[str, Any]:
 
     try:
         value = json.loads(text.decode(), object_pairs_hook=without_repeats)
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise FileFormatError(f"its {what} is damaged: it is nested too deeply.") from None
+    except ValueError as error:
         raise FileFormatError(f"its {what} is damaged: {error}.") from None
     if not isinstance(value, dict):
         raise FileFormatError(f"its {what} is not a JSON object.")

@@ -12,7 +12,7 @@ from ccvjax.ops.arrays import as_float, narrow, widen
 from ccvjax.ops.elementary import sigmoid, softplus
 from ccvjax.ops.normalize.entry import sorted_axes
 from ccvjax.ops.pointwise import gelu, swish, widely
-from ccvjax.ops.vectorising import vectorised_copy, vectorised_function
+from ccvjax.ops.vectorising import vectorised_copy
 
 __all__ = ["GELU", "LeakyReLU", "Sigmoid", "Softmax", "Softplus", "Swish", "SwishMul", "Tanh"]
 
@@ -54,7 +54,7 @@ class Tanh(Layer):
     """The hyperbolic tangent."""
 
     def forward(self, x: Array) -> Array:
-        return vectorised_function(widely(jnp.tanh, as_float(x)))
+        return widely(jnp.tanh, as_float(x))
 
 
 class Softplus(Layer):

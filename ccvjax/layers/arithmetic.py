@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
@@ -20,9 +19,9 @@ from ccvjax.layers.operands import (
     rounded_once,
 )
 from ccvjax.ops.arrays import as_float, is_float
-from ccvjax.ops.elementary import power, sine
+from ccvjax.ops.elementary import power
 from ccvjax.ops.matmul import matmul
-from ccvjax.ops.vectorising import vectorised, vectorised_copy, vectorised_function, vectorised_sum
+from ccvjax.ops.vectorising import vectorised_copy
 
 __all__ = [
     "Add",
@@ -44,12 +43,9 @@ __all__ = [
 ]
 
 
-def _broadcast(
-    function: Callable[..., Array], a: Array, b: Array, hasten: Callable[[Array], Array]
-) -> Array:
+def _broadcast(function: Callable[..., Array], a: Array, b: Array) -> Array:
     require_broadcast(jnp.shape(a), jnp.shape(b))
-    y = rounded_once(function, a, b)
-    return hasten(y) if jnp.shape(a) == jnp.shape(b) else y
+    return rounded_once(function, a, b)
 
 
 def _spread(x: Array, other: Array) -> Array:
@@ -64,7 +60,7 @@ class Sum(Layer):
     def forward(self, *inputs: Any) -> Array:
         arrays = operands(inputs)
         require_equal_shapes(*arrays)
-        return vectorised_sum(rounded_once(lambda *xs: functools.reduce(jnp.add, xs), *arrays))
+        return rounded_once(lambda *xs: functools.reduce(jnp.add, xs), *arrays)
 
 
 class Add(Layer):
@@ -77,7 +73,7 @@ class Add(Layer):
         self.require_finite("p", "q")
 
     def forward(self, a: Array, b: Array) -> Array:
-        return _broadcast(lambda a, b: self.p * a + self.q * b, a, b, vectorised_sum)
+        return _broadcast(lambda a, b: self.p * a + self.q * b, a, b)
 
 
 class Mul(Layer):
@@ -92,13 +88,13 @@ class Mul(Layer):
         is_narrow = jnp.result_type(a, b).itemsize < 4
 
         def product(a: Array, b: Array) -> Array:
-            if a.shape != b.shape and (is_narrow or jax.__version_info__ < (0, 12)):
+            if a.shape != b.shape and is_narrow:
                 # The gradient of the smaller side then sums one array. A CPU would copy both
-                # factors to widen them, and jax 0.10 is slow on a single example's product.
+                # factors to widen them.
                 a, b = _spread(a, b), _spread(b, a)
             return self.p * a * b
 
-        return _broadcast(product, a, b, vectorised)
+        return _broadcast(product, a, b)
 
 
 class ScalarMul(Layer):
@@ -128,35 +124,35 @@ class Sqrt(Layer):
     """`√x`, with no epsilon."""
 
     def forward(self, x: Array) -> Array:
-        return vectorised_function(jnp.sqrt(x))
+        return jnp.sqrt(x)
 
 
 class Exp(Layer):
     """`eˣ`."""
 
     def forward(self, x: Array) -> Array:
-        return vectorised_function(jnp.exp(x))
+        return jnp.exp(x)
 
 
 class Log(Layer):
     """`ln x`, with no epsilon."""
 
     def forward(self, x: Array) -> Array:
-        return vectorised_function(jnp.log(x))
+        return jnp.log(x)
 
 
 class Sin(Layer):
     """`sin x`, in radians."""
 
     def forward(self, x: Array) -> Array:
-        return sine(x)
+        return jnp.sin(x)
 
 
 class Cos(Layer):
     """`cos x`, in radians."""
 
     def forward(self, x: Array) -> Array:
-        return sine(x, quarters=1)
+        return jnp.cos(x)
 
 
 class Pow(Layer):
@@ -172,7 +168,7 @@ class Pow(Layer):
         self.require_finite("exponent")
 
     def forward(self, x: Array) -> Array:
-        return vectorised(rounded_once(lambda x: power(x, float(self.exponent)), as_float(x)))
+        return rounded_once(lambda x: power(x, float(self.exponent)), as_float(x))
 
 
 class Min(Layer):
@@ -180,7 +176,7 @@ class Min(Layer):
 
     def forward(self, a: Array, b: Array) -> Array:
         require_equal_shapes(a, b)
-        return vectorised(jnp.minimum(a, b))
+        return jnp.minimum(a, b)
 
 
 class Max(Layer):
@@ -188,7 +184,7 @@ class Max(Layer):
 
     def forward(self, a: Array, b: Array) -> Array:
         require_equal_shapes(a, b)
-        return vectorised(jnp.maximum(a, b))
+        return jnp.maximum(a, b)
 
 
 class Clamp(Layer):
@@ -269,7 +265,7 @@ class Matmul(Layer):
             )
         require_broadcast(left.shape[:-2], right.shape[:-2], what="leading axes")
         if self.precision is None and left.dtype == right.dtype:
-            y = matmul(left, right, is_transposed=self.transpose_b)
+            y = matmul(left, right)
         else:
             y = jnp.matmul(left, right, precision=self.precision)
         return y[0] if a.ndim == 1 and y.ndim == 2 and not self.transpose_a else y

@@ -72,10 +72,7 @@ def _after_activation(x: Array, down: Array, bias: Array | None) -> Array | None
 
 
 class Dense(Layer):
-    """`x @ kernel + bias` over the last axis. The kernel starts uniform on ±√(6 / inputs).
-
-    In bfloat16 on a CPU, before jax 0.12, `jax.jvp` needs `with cx.backend("reference")`.
-    """
+    """`x @ kernel + bias` over the last axis. The kernel starts uniform on ±√(6 / inputs)."""
 
     features: int
     use_bias: bool = True

@@ -3,7 +3,6 @@
 import dataclasses
 import graphlib
 import heapq
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,9 +13,6 @@ from ccvjax.layers.containers import Container, as_module, call, spread
 from ccvjax.layers.symbols import Input, Operator, Symbol, symbols_in
 
 __all__ = ["Model"]
-from ccvjax.ops.vectorising import vectorised_sum
-
-_SUMS = (operator.add, operator.sub)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,8 +72,7 @@ class Model(Container):
 
         for node in self.graph.nodes:
             if callable(node.function):
-                y = node.function(*fill(node.inputs))
-                values.append(vectorised_sum(y) if node.function in _SUMS else y)
+                values.append(node.function(*fill(node.inputs)))
                 continue
             layer = self.layers[node.function]
             arguments: list[Any] = []

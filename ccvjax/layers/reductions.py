@@ -11,7 +11,7 @@ from jaxtyping import Array, Int
 from ccvjax.layers.base import Layer
 from ccvjax.layers.operands import rounded_once
 from ccvjax.ops.arrays import as_float
-from ccvjax.ops.extremes import extreme_of, place_of
+from ccvjax.ops.extremes import place_of
 from ccvjax.ops.normalize.entry import Axes, sorted_axes
 
 __all__ = ["Argmax", "Argmin", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceNorm2", "ReduceSum"]
@@ -51,14 +51,14 @@ class ReduceMax(Reduction):
     """The maximum over one or more axes. Ties share the gradient; in ccv each gets all of it."""
 
     def forward(self, x: Array) -> Array:
-        return extreme_of(jnp.max, x, **self.over(x))
+        return x.max(**self.over(x))
 
 
 class ReduceMin(Reduction):
     """The minimum over one or more axes. Ties are as in `ReduceMax`."""
 
     def forward(self, x: Array) -> Array:
-        return extreme_of(jnp.min, x, **self.over(x))
+        return x.min(**self.over(x))
 
 
 class ReduceNorm2(Reduction):

@@ -1,6 +1,5 @@
 """Arrays as users bring them: conversion, description and index checks."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -79,16 +78,6 @@ def _to_bfloat16(x: Array) -> Array:
 
 
 _to_bfloat16.defjvps(lambda tangent, *_: tangent.astype(jnp.bfloat16))
-
-
-def extreme(reduce: Callable[..., Array], x: Array, axis: Any, keepdims: bool = False) -> Array:
-    """`jnp.max` or `jnp.min` that keeps NaN, which jax 0.10 passes over in a large CPU array."""
-    result = reduce(x, axis, keepdims=keepdims)
-    if not is_float(x) or context.platform() != "cpu" or jax.__version_info__ >= (0, 12):
-        return result
-    # Only a NaN makes this sum NaN, and it takes one pass where `isnan` and `any` take three.
-    total = abs(jax.lax.stop_gradient(x)).sum(axis, keepdims=keepdims)
-    return result + jnp.where(jnp.isnan(total), total, 0)
 
 
 def checked_indices(

@@ -17,14 +17,8 @@ from jaxtyping import Array, Float32
 from ccvjax import context
 from ccvjax.ops.arrays import is_float, narrow, widen
 
-# With fewer elements, a sine costs less than checking the size of its arguments.
-_FEWEST_ANGLES = 2048
 # XLA keeps its own sigmoid of fewer elements on one thread, and would wake another for a series.
 _FEWEST_SIGMOIDS = 2**16
-_LARGEST_ANGLE = 2.0**15
-# π / 2 in parts. The first three have 9 bits, so their products with a count of turns are exact.
-_EXACT_PARTS = (402 / 2**8, 507 / 2**20, 337 / 2**30)
-_QUARTER_TURN = (*_EXACT_PARTS, math.pi / 2 - sum(_EXACT_PARTS))
 
 # Minimax fits: eʳ for |r| ≤ ln 2 / 2, within 1e-7, and (Φ(x) − ½) / x as a quotient in x².
 _EXPONENTIAL = (1, 0.999999707, 0.499991483, 0.166676376, 0.0418980987, 0.00829028375)
@@ -47,40 +41,6 @@ def _is_slow(x: Array) -> bool:
 def _series(x: Array, coefficients: Sequence[float]) -> Array:
     *lower, highest = coefficients
     return functools.reduce(lambda y, c: y * x + c, reversed(lower), jnp.full_like(x, highest))
-
-
-def sine(x: Array, quarters: int = 0) -> Array:
-    """`sin(x + quarters · π / 2)`: the cosine for `quarters=1`."""
-    is_large = isinstance(x.size, int) and x.size >= _FEWEST_ANGLES
-    if not (_is_slow(x) and is_large and jax.__version_info__ < (0, 12)):
-        return _library_sine(x, quarters)
-    return narrow(_sine(widen(x), quarters), x.dtype)
-
-
-def _library_sine(x: Array, quarters: int) -> Array:
-    y = jnp.cos(x) if quarters % 2 else jnp.sin(x)
-    return -y if quarters % 4 > 1 else y
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-@functools.partial(jax.jit, static_argnums=1)
-def _sine(x: Array, quarters: int) -> Array:
-    def by_series(x: Array) -> Array:
-        turns = jnp.round(x * (2 / math.pi))
-        rest = functools.reduce(lambda rest, part: rest - turns * part, _QUARTER_TURN, x)
-        even, odd = (
-            _series(rest * rest, [(-1) ** i / math.factorial(2 * i + first) for i in range(6)])
-            for first in (0, 1)
-        )
-        quadrant = turns.astype(jnp.int32) + quarters
-        y = jnp.where(quadrant & 1, even, odd * rest)
-        return jnp.where(quadrant & 2, -y, y)
-
-    library = functools.partial(_library_sine, quarters=quarters)
-    return lax.cond(abs(x).max() < _LARGEST_ANGLE, by_series, library, x)
-
-
-_sine.defjvp(lambda quarters, x, t: (_sine(x[0], quarters), t[0] * _sine(x[0], quarters + 1)))
 
 
 def _exp(x: Array) -> Array:

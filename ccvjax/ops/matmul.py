@@ -1,7 +1,5 @@
 """The matrix product of `Dense` and `Matmul`."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -9,40 +7,19 @@ from jaxtyping import Array, Float
 
 from ccvjax import context
 from ccvjax.ops.arrays import narrow, widen
-from ccvjax.ops.derivatives import Args, with_gradient
 from ccvjax.ops.dispatch import Lowering, dispatch
-from ccvjax.ops.products import is_widened, summed_outer_products, wide_matmul
 
-# With fewer rows, rounding or transposing a kernel takes longer than the narrower product saves.
-_ROWS_WORTH_A_COPY = 64
 # The elements from which reading a kernel is all the time of one vector's product.
 _LARGE_KERNEL = 2**18
 
 
 def matmul(
-    a: Float[Array, "*batch m k"],
-    b: Float[Array, "*#batch k n"],
-    bias: Array | None = None,
-    is_transposed: bool = False,
+    a: Float[Array, "*batch m k"], b: Float[Array, "*#batch k n"], bias: Array | None = None
 ) -> Float[Array, "*batch m n"]:
-    """`a @ b + bias` in the type of `a`. `b` and `bias` may have the types they are stored in.
-
-    `is_transposed` says that `b` lies in memory by columns.
-    """
-    is_stack = a.ndim > 2 and a.shape[:-2] == b.shape[:-2]
-    has_form = is_stack or (a.ndim > 1 and b.ndim == 2)
-    if not (is_widened(a) and has_form and isinstance(a.size, int) and a.size and b.size):
-        is_one_row = a.shape[:-1] == (1,) and b.ndim == 2 and a.dtype == jnp.float32
-        product = _row_times if is_one_row and context.platform() == "cpu" else jnp.matmul
-        return biased(product(a, b.astype(a.dtype)), bias)
-    has_few_rows = math.prod(a.shape[:-1]) < _ROWS_WORTH_A_COPY
-    if has_few_rows and b.dtype == jnp.float32:
-        y = a @ b
-    elif has_few_rows and is_transposed and a.ndim == 2:
-        y = wide_matmul(b.T.astype(a.dtype), a.T).T
-    else:
-        y = _in_bfloat16(a, b, is_stack)
-    return narrow(y if bias is None else y + bias.astype(y.dtype), a.dtype)
+    """`a @ b + bias` in the type of `a`. `b` and `bias` may have the types they are stored in."""
+    is_one_row = a.shape[:-1] == (1,) and b.ndim == 2 and a.dtype == jnp.float32
+    product = _row_times if is_one_row and context.platform() == "cpu" else jnp.matmul
+    return biased(product(a, b.astype(a.dtype)), bias)
 
 
 # JAX's own gradient of the matrix is written out by columns, and then transposed.
@@ -83,9 +60,9 @@ def times_kernel(
     is_vector = x.shape[:-1] == (1,) and x.dtype.itemsize <= 4
     is_large = kernel.dtype == jnp.float32 and kernel.size >= _LARGE_KERNEL
     if not (is_vector and is_large) or context.platform() != "cpu" or context.is_training():
-        return matmul(x, kernel, bias, is_transposed=is_transposed)
+        return matmul(x, kernel, bias)
     if is_transposed:
-        # jax 0.12 would fuse the transpose into a loop that is four times slower.
+        # XLA would fuse the transpose into a loop that is four times slower.
         tuned = Lowering("xla", "kernel first", lambda x, kernel: (kernel.T @ x.T).T)
     else:
         odd = "the kernel has an odd number of rows" if len(kernel) % 2 else None
@@ -101,22 +78,3 @@ def _in_halves(x: Float[Array, "1 k"], kernel: Float[Array, "k n"]) -> Float[Arr
         x.reshape(2, 1, -1) @ kernel.reshape(2, -1, kernel.shape[1])
     )
     return first + second
-
-
-def _in_bfloat16(a: Array, b: Array, is_stack: bool) -> Array:
-    """JAX's own gradient would have a float32 side, and a transposed one."""
-
-    def forward(a: Array, b: Array) -> tuple[Array, Array]:
-        rounded = narrow(b, a.dtype)
-        return wide_matmul(a, rounded), rounded
-
-    def backward(args: Args, rounded: Array, g: Array) -> Args:
-        a, b, g = *args, g.astype(rounded.dtype)
-        to_b = wide_matmul(a.mT, g) if is_stack else summed_outer_products(a, g)
-        return narrow(wide_matmul(g, rounded.mT), a.dtype), narrow(to_b, b.dtype)
-
-    lowerings = [
-        Lowering("xla", "bfloat16 products", with_gradient(wide_matmul, forward, backward)),
-        Lowering("reference", "dot", wide_matmul),
-    ]
-    return dispatch("matmul", lowerings, (a, b), backend=None, batched=(True, is_stack))

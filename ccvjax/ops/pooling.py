@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
-from ccvjax.ops.arrays import as_float, extreme, narrow, widen
+from ccvjax.ops.arrays import as_float, narrow, widen
 from ccvjax.ops.convolution import depthwise
 from ccvjax.ops.derivatives import with_gradient
 from ccvjax.ops.dispatch import Lowering, dispatch, unless_cpu, unless_gpu
@@ -129,7 +129,7 @@ def _real_elements(window: Window, spatial: Sequence[int]) -> np.ndarray:
 def _plain_max(x: Array, window: Window) -> Array:
     patches = window.patches(x, -np.inf)
     axes = tuple(range(x.ndim - 1, patches.ndim - 1))
-    return extreme(jnp.max, patches, axes)
+    return patches.max(axes)
 
 
 def _plain_sum(x: Array, window: Window) -> Array:
@@ -162,7 +162,7 @@ def _of_blocks(window: Window, reduce: Callable[[Array, Axes], Array]) -> Loweri
 
 
 def _largest(blocks: Array, axes: Axes) -> Array:
-    reference = functools.partial(extreme, jnp.max, axis=axes)
+    reference = functools.partial(jnp.max, axis=axes)
     if unless_cpu():
         # The gradient compares the input with the result, so both must see one stored copy of it.
         return reference(lax.optimization_barrier(blocks))

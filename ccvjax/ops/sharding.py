@@ -6,7 +6,7 @@ batch on every device, and each repeats all the work.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,8 @@ from jax import P, lax
 
 from ccvjax import context
 
-T = TypeVar("T")
 
-
-def per_device(fn: Callable[..., T], batched: Sequence[bool]) -> Callable[..., T]:
+def per_device[T](fn: Callable[..., T], batched: Sequence[bool]) -> Callable[..., T]:
     """`fn`, run by each device on its own share of the batch.
 
     The arguments marked in `batched`, and all outputs, have the batch as their leading axis. The
@@ -82,7 +80,7 @@ def _varying_axes(x: Any) -> frozenset[str]:
     return jax.typeof(x).manual_axis_type.varying
 
 
-def varying_like(tree: T, *others: Any) -> T:
+def varying_like[T](tree: T, *others: Any) -> T:
     """`tree`, typed as varying over every `shard_map` axis that one of `others` varies over.
 
     Inside a user's `shard_map`, a loop's first carry and a kernel's result need this.

@@ -15,20 +15,13 @@ from jaxtyping import Array
 
 from ccvjax import context
 from ccvjax.ops.arrays import is_float, widen
-from ccvjax.ops.derivatives import with_tangent_of
 
 _LARGE_LOOP = 2**13
-# XLA wakes threads for any loop this long. In a shorter one, a selection could make it do so.
-_SHARED_LOOP = 2**17
 
 
 def _is_large_loop(y: Any) -> bool:
     is_large = isinstance(y, jax.core.Tracer) and isinstance(y.size, int) and y.size >= _LARGE_LOOP
     return is_large and is_float(y) and context.platform() == "cpu"
-
-
-def _is_slow(y: Any) -> bool:
-    return jax.__version_info__ < (0, 12) and _is_large_loop(y) and y.dtype == jnp.float32
 
 
 def _select(y: Array) -> Array:
@@ -37,7 +30,6 @@ def _select(y: Array) -> Array:
 
 # Or the zeros would be kept for the backward pass.
 _selected = jax.checkpoint(_select, prevent_cse=False)
-_past_gradient = with_tangent_of(lambda y: y, _select)
 
 
 def vectorised_copy(y: Array) -> Array:
@@ -45,27 +37,11 @@ def vectorised_copy(y: Array) -> Array:
     return _selected(y) if _is_large_loop(y) else y
 
 
-def vectorised(y: Array) -> Array:
-    """`vectorised_copy` for elementwise steps that involve no constant, which jax 0.12 mended."""
-    return _selected(y) if _is_slow(y) else y
-
-
-def vectorised_sum(y: Array) -> Array:
-    """`vectorised` for a sum, whose gradient needs no loop, and so should get none."""
-    return _past_gradient(y) if _is_slow(y) else y
-
-
 def in_inference(hasten: Callable[[Array], Array], y: Array) -> Array:
     """`hasten(y)` unless it is differentiated, when the backward pass would hold `y` beside it."""
     function = jax.custom_jvp(hasten)
     function.defjvp(lambda primals, tangents: (*primals, *tangents))
     return function(y) if _is_large_loop(y) else y
-
-
-def vectorised_function(y: Array) -> Array:
-    """`vectorised` for a root, an exponential or the like."""
-    is_shared = isinstance(y.size, int) and y.size >= _SHARED_LOOP
-    return in_inference(vectorised, y) if is_shared else y
 
 
 def widened_copy(x: Array) -> Array:

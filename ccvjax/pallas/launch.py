@@ -8,9 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax._src.pallas.mosaic.interpret import interpret_pallas_call as tpu_interpreter
-from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks as gpu_interpreter
-from jax.experimental import io_callback
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.experimental.pallas import tpu as pltpu
@@ -30,16 +27,14 @@ def gpu_kernel(body: Callable[..., None], *, interpret: bool, **options: Any) ->
     if not interpret:
         return plgpu.kernel(body, **options)
     params = plgpu.InterpretGPUParams(detect_races=True)  # type: ignore[attr-defined]
-    kernel = plgpu.kernel(body, interpret=params, **options)
-    return _raising_on_race(kernel, gpu_interpreter.get_races)
+    return plgpu.kernel(body, interpret=params, **options)
 
 
 def tpu_kernel(body: Callable[..., None], *, interpret: bool, **options: Any) -> Kernel:
     """`pl.pallas_call(body, **options)`, interpreted if asked."""
     if not interpret:
         return pl.pallas_call(body, **options)
-    kernel = pl.pallas_call(body, interpret=pltpu.InterpretParams(detect_races=True), **options)
-    return _raising_on_race(kernel, lambda: tpu_interpreter.races)
+    return pl.pallas_call(body, interpret=pltpu.InterpretParams(detect_races=True), **options)
 
 
 def probe_operands(*operands: Any, interpret: bool) -> None:
@@ -55,20 +50,3 @@ def probe_operands(*operands: Any, interpret: bool) -> None:
             operand[...]
         # Orders these plain reads before the copy that refills the buffer.
         plgpu.commit_smem()
-
-
-def _raising_on_race(kernel: Kernel, detector: Callable[[], Any]) -> Kernel:
-    if jax.__version_info__ >= (0, 12, 2):
-        return kernel
-
-    # Older interpreters only print a race and set a flag.
-    def check() -> None:
-        if detector().races_found:
-            raise RuntimeError("RACE DETECTED in a kernel. The accesses are printed above.")
-
-    def checked(*args: Any) -> Any:
-        outputs = kernel(*args)
-        io_callback(check, None, ordered=True)
-        return outputs
-
-    return checked

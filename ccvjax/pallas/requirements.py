@@ -1,7 +1,7 @@
 """Why a kernel cannot run: reasons for a `Lowering.cannot`.
 
-This module does not import Pallas, so an operation's entry may import it under any JAX. The entry
-imports the kernel's own module only inside the lowering's `run`.
+This module does not import Pallas, which is slow to import. An operation's entry imports the
+kernel's own module only inside the lowering's `run`.
 """
 
 import math
@@ -13,7 +13,6 @@ import jax.numpy as jnp
 
 from ccvjax import context
 
-OLDEST_JAX = (0, 11, 2)
 # Major compute capabilities.
 HOPPER = range(9, 10)
 AMPERE_AND_LATER = range(8, 100)
@@ -28,8 +27,6 @@ def gpu_obstacle(capabilities: range = HOPPER) -> str | None:
 
     Where there is no GPU, Pallas builds for Hopper.
     """
-    if reason := _old_jax():
-        return reason
     settings = context.current()
     device = jax.devices()[0] if settings.mesh is None else settings.mesh.devices.flat[0]
     if settings.interpret or device.platform != "gpu":
@@ -55,8 +52,6 @@ def tpu_obstacle(vmem: int = 0) -> str | None:
 
     Lowering accepts blocks of any size, so the budget has to be checked here.
     """
-    if reason := _old_jax():
-        return reason
     if vmem > VMEM_BUDGET:
         return f"it needs {vmem / 2**20:.1f} MiB of VMEM, and the budget is {VMEM_BUDGET >> 20} MiB"
     return None
@@ -77,9 +72,3 @@ def vmem_bytes(blocks: Iterable[Buffer] = (), scratch: Iterable[Buffer] = ()) ->
         return elements * jnp.dtype(dtype).itemsize
 
     return 2 * sum(padded(*block) for block in blocks) + sum(padded(*x) for x in scratch)
-
-
-def _old_jax() -> str | None:
-    if jax.__version_info__ >= OLDEST_JAX:
-        return None
-    return f"it needs jax {'.'.join(map(str, OLDEST_JAX))} or later, and this is {jax.__version__}"

@@ -22,7 +22,7 @@ from ccvjax.ops.extremes import apart
 from ccvjax.ops.head.entry import Head, has_many_logits
 from ccvjax.ops.labels import class_ids, is_dense, marked
 from ccvjax.ops.sorting import take
-from ccvjax.ops.vectorising import vectorised, widened_copy
+from ccvjax.ops.vectorising import widened_copy
 
 __all__ = [
     "binary_cross_entropy",
@@ -165,7 +165,7 @@ def mse(predictions: Array, targets: Any, reduce: str | None = None) -> Array:
     if reduce not in (None, "mean", "sum"):
         raise ValueError(f'reduce must be None, "mean" or "sum", got {reduce!r}.')
     squares = jnp.square(jnp.subtract(*_pair("mse", predictions, targets)))
-    return vectorised(squares) if reduce is None else getattr(squares, reduce)(-1)
+    return squares if reduce is None else getattr(squares, reduce)(-1)
 
 
 def smooth_l1(predictions: Array, targets: Any, beta: float = 1.0, per_row: bool = False) -> Array:

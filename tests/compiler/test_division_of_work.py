@@ -10,8 +10,11 @@ import pytest
 
 import ccvjax as cx
 from ccvjax import layers as L
-from tests.support.kernels import h100_mesh, kernel_test
+from tests.support.kernels import h100_mesh
 from tests.support.programs import transformer_block
+
+DOT = re.compile(r" dot\(%([^,]+),.*lhs_contracting_dims=\{([\d,]+)")
+CUBLAS = re.compile(r' custom-call\(%([^,]+),.*"lhs_contracting_dimensions":\[([^]]+)')
 
 
 def spec(*shape, dtype=np.float32):
@@ -47,8 +50,8 @@ def flops(compiled):
             totals[name := header[1]] = 0
         elif match := re.match(r"\s+(?:ROOT )?%(\S+) = \(*\w+\[([\d,]*)\]", line):
             shape = shapes[match[1]] = [int(size) for size in match[2].split(",") if size]
-            if dot := re.search(r" dot\(%([^,]+),.*lhs_contracting_dims=\{([\d,]+)", line):
-                depth = math.prod(shapes[dot[1]][int(axis)] for axis in dot[2].split(","))
+            if dot := DOT.search(line) or CUBLAS.search(line):
+                depth = math.prod(shapes[dot[1]][int(axis)] for axis in re.findall(r"\d+", dot[2]))
                 totals[name] += 2 * depth * math.prod(shape)
             elif conv := re.search(r" convolution\(\S+ %([^)]+)\).*dim_labels=\w+_(\w+)->", line):
                 depth = math.prod(
@@ -81,7 +84,7 @@ def test_on_the_cpu(network):
     assert_divided(network, 1, 4)
 
 
-@kernel_test()
+@pytest.mark.kernel
 @NETWORKS
 def test_compiled_for_h100s(network):
     assert_divided(network, h100_mesh(1), h100_mesh(4))

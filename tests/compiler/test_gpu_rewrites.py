@@ -21,7 +21,6 @@ from tests.support.kernels import (
     XLA_FOR_GPU,
     assert_near,
     compile_for_h100,
-    kernel_test,
 )
 from tests.support.programs import started
 
@@ -159,7 +158,7 @@ def test_relu_on_a_gpu_keeps_nan_and_has_no_gradient_at_zero():
     assert pull_back(np.ones_like(x))[0].tolist() == [0, 0, 0, 1, 1, 0]
 
 
-@kernel_test()
+@pytest.mark.kernel
 def test_no_relu_is_left_to_cudnn_which_may_drop_nan():
     model, x = cx.Sequential([L.Conv(64, 3), L.ReLU()]), np.zeros((8, 16, 16, 64), np.float32)
     variables = jax.eval_shape(model.init, jax.random.key(0), x)

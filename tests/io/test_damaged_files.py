@@ -96,7 +96,7 @@ BAD_FILES = {
     "neither safetensors nor": b"<!DOCTYPE html><title>Not found</title>",
     "header needs 4000000008 bytes": struct.pack("<Q", 4 * 10**9) + b"{}",
     "header is damaged": with_header('{"w": '),
-    "header is damaged: .*recursion": with_header('{"w":' + "[" * 100_000),
+    "header is damaged: .*nested too deeply": with_header('{"w":' + "[" * 100_000),
     "a name occurs twice": with_header('{"w": 1, "w": 2}'),
     '"w": it ends at byte .* truncated': with_header({"w": entry()}, bytes(15)),
     '"w": .* needs 20 bytes, but it has 16': with_header({"w": entry([5])}),

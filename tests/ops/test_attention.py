@@ -15,7 +15,7 @@ from tests.support.checks import assert_close, assert_transforms, normal, value_
 from tests.support.kernels import GPU, REFERENCE, TPU, XLA, every_backend
 
 # Older GPU interpreters lack `wgmma` with an operand in registers.
-all_backends = every_backend(gpu_interpreter_since=(0, 12))
+all_backends = every_backend()
 without_kernels = every_backend(REFERENCE, XLA)
 
 
@@ -86,7 +86,7 @@ def test_padding_reaches_nothing(backend):
     check(backend, q, k, v, causal=True, window=10, q_offset=np.int32([150, -5]))
 
 
-@every_backend(GPU, gpu_interpreter_since=(0, 12))
+@every_backend(GPU)
 def test_decoding_in_parts_of_a_cache(backend):
     """Its second part is in use in one example alone, and what is not in use holds NaN."""
     q, k, v = operands(batch=2, queries=2, keys=528, heads=6, kv_heads=2, value=40)
@@ -123,7 +123,7 @@ def test_edge_cases(backend):
     assert np.isnan(attend(zero, zeros, column(1, nan, 6), 2))
 
 
-@every_backend(XLA, GPU, TPU, gpu_interpreter_since=(0, 12))
+@every_backend(XLA, GPU, TPU)
 def test_bfloat16(backend):
     q, k, v = operands(queries=77, depth=40)
     check(backend, q, k, v, jnp.bfloat16, 2e-2, causal=True)

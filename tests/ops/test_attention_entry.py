@@ -13,7 +13,7 @@ from ccvjax import context, ops
 from ccvjax.ops.attend import cudnn
 from tests.support.attention import by_hand, operands
 from tests.support.checks import assert_close, assert_transforms, normal
-from tests.support.kernels import ON_GPU, kernel_test
+from tests.support.kernels import ON_GPU
 
 Q, K, V = operands(batch=2, queries=3, keys=5, heads=4, kv_heads=2, depth=2)
 
@@ -91,13 +91,14 @@ def test_the_choice_goes_by_size_and_says_why():
     assert "head sizes up to 128, got 256" in dict(wide.passed_over)["Hopper kernels"]
 
 
-@kernel_test()
+@pytest.mark.kernel
 @pytest.mark.parametrize(
     ("length", "dtype", "expected"),
     [
         (16, jnp.bfloat16, "reference"),
-        (1024, jnp.bfloat16, "cuDNN"),
-        (1023, jnp.bfloat16, "Hopper kernels"),
+        (1024, jnp.bfloat16, "Hopper kernels"),
+        (8192, jnp.bfloat16, "cuDNN"),
+        (8191, jnp.bfloat16, "Hopper kernels"),
         (1024, jnp.float32, "tiles"),
     ],
 )

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import ccvjax as cx
+from ccvjax import layers as L
 from ccvjax.ops.arrays import narrow
-from ccvjax.ops.elementary import power, sigmoid, sine, softplus, times_normal_cdf, times_sigmoid
-from ccvjax.ops.extremes import extreme_of, place_of
+from ccvjax.ops.elementary import power, sigmoid, softplus, times_normal_cdf, times_sigmoid
+from ccvjax.ops.extremes import place_of
 
 RANDOM = np.random.default_rng(0)
 
@@ -19,7 +20,7 @@ def value_and_slope(function, x):
 
 
 def test_sines_are_precise_near_their_zeros_and_for_any_angle():
-    both = jax.jit(lambda x: jax.jvp(sine, (x,), (jnp.ones_like(x),)))
+    both = jax.jit(lambda x: jax.jvp(lambda x: L.Sin().apply({}, x), (x,), (jnp.ones_like(x),)))
     near_zeros = np.arange(-20000, 20000, 13) * np.pi / 2
     usual = np.float32([0, 1e-20, np.nan, *near_zeros, *RANDOM.uniform(-32000, 32000, 3000)])
     for x in (usual, usual * np.float32(1e3)):
@@ -97,7 +98,8 @@ def test_a_large_extreme_keeps_nan_and_ties_share_its_tangent(reduce, axes):
     x, t = np.float32(RANDOM.integers(-99, 99, (2, 3, 523, 67)))
     x[0, 0, 0] = x[2, -1, -1] = x[1, 300, 5] = np.nan
     x[0, 7], x[1, :, 9] = np.inf, -np.inf
-    extreme = functools.partial(extreme_of, reduce, axis=axes, keepdims=False)
+    layer = {jnp.max: L.ReduceMax, jnp.min: L.ReduceMin}[reduce](axes, keepdims=False)
+    extreme = functools.partial(layer.apply, {})
     y, slope = jax.jit(lambda x, t: jax.jvp(extreme, (x,), (t,)))(x, t)
     exact = getattr(np, reduce.__name__)(x, axes, keepdims=True)
     np.testing.assert_array_equal(y, exact.squeeze(axes))

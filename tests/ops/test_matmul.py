@@ -3,7 +3,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import ccvjax as cx
 from ccvjax.ops.matmul import matmul, times_kernel
 from ccvjax.ops.products import wide_matmul
 from tests.support.checks import assert_close, normal, value_and_gradients
@@ -42,16 +41,15 @@ def test_a_bfloat16_product_may_be_transposed_afterwards():
 
 def test_one_row_against_a_transposed_table():
     x, table = normal(0, 1, 40, dtype=jnp.bfloat16), normal(1, 50, 40, dtype=jnp.bfloat16)
-    y, gradients = value_and_gradients(lambda x, t: matmul(x, t.T, is_transposed=True), x, table)
+    y, gradients = value_and_gradients(lambda x, t: matmul(x, t.T), x, table)
 
     x, table, g = map(np.float64, (x, table, normal(7, 1, 50, dtype=jnp.bfloat16)))
     assert_close((y, *gradients), (x @ table.T, g @ table, g.T @ x), 2e-2)
 
 
-def test_the_reference_has_forward_mode():
+def test_a_bfloat16_product_has_forward_mode():
     x = jnp.full((2, 2), 3, jnp.bfloat16)
-    with cx.backend("reference"):
-        slope = jax.jit(lambda x: jax.jvp(matmul, (x, x), (x, x))[1])(x)
+    slope = jax.jit(lambda x: jax.jvp(matmul, (x, x), (x, x))[1])(x)
     assert slope.tolist() == [[36, 36], [36, 36]]
 
 

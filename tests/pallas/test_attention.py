@@ -9,7 +9,7 @@ from jax import P
 from jax import ShapeDtypeStruct as Spec
 
 from ccvjax import ops
-from tests.support.kernels import TPU, assert_compiles_for_h100, assert_lowers, kernel_test
+from tests.support.kernels import TPU, assert_compiles_for_h100, assert_lowers
 
 
 def step(q, k, v, sinks=None, segment_ids=None, q_offset=None, **options):
@@ -31,14 +31,14 @@ def every_option(length):
     return Spec((8,), jnp.float32), (ids, ids), ids
 
 
-@kernel_test()
+@pytest.mark.kernel
 @pytest.mark.parametrize("depth", [64, 128])
 def test_causal_kernels_compile_for_an_h100(depth):
     causal = functools.partial(step, causal=True)
     assert_compiles_for_h100(causal, *shapes(4096, depth), kernels=3)
 
 
-@kernel_test()
+@pytest.mark.kernel
 @pytest.mark.parametrize("depth", [64, 128])
 def test_every_option_compiles_for_two_h100s_in_linear_memory(depth):
     length = 16_001
@@ -54,7 +54,7 @@ def test_every_option_compiles_for_two_h100s_in_linear_memory(depth):
     assert executable.memory_analysis().temp_size_in_bytes < 8 * queries_bytes
 
 
-@kernel_test()
+@pytest.mark.kernel
 @pytest.mark.parametrize(
     ("platform", "length", "depth", "value", "dtype"),
     [
@@ -68,7 +68,7 @@ def test_kernels_lower(platform, length, depth, value, dtype):
     assert_lowers(windowed, platform, *shapes(length, depth, value, dtype), *every_option(length))
 
 
-@kernel_test()
+@pytest.mark.kernel
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_kernels_lower_under_transformations(platform):
     @jax.checkpoint
@@ -79,7 +79,7 @@ def test_kernels_lower_under_transformations(platform):
     assert_lowers(jax.vmap(curvature), platform, Spec((3, 1, 256, 2, 64), jnp.bfloat16))
 
 
-@kernel_test()
+@pytest.mark.kernel
 def test_the_tpu_kernels_refuse_heads_that_overflow_vmem():
     with pytest.raises(ValueError, match="MiB of VMEM"):
         jax.eval_shape(TPU.bind(ops.attention), *shapes(128, 4096))

@@ -13,11 +13,10 @@ from tests.support.kernels import (
     ON_GPU,
     assert_compiles_for_h100,
     assert_lowers,
-    kernel_marks,
     raises_race,
 )
 
-pytestmark = kernel_marks()
+pytestmark = pytest.mark.kernel
 interpreted = pytest.mark.skipif(ON_GPU, reason="interpreted on CPUs")
 
 

@@ -8,7 +8,7 @@ from jax import P
 
 from ccvjax import ops
 from tests.support.checks import assert_transforms, normal
-from tests.support.kernels import GPU, ON_GPU, assert_compiles_for_h100, assert_near, kernel_test
+from tests.support.kernels import GPU, ON_GPU, assert_compiles_for_h100, assert_near
 
 # A row takes part of a warp, a warp, two or four. The rows do not fill the last tile.
 SIZES = [(37, 64), (29, 768)] + [(5003, 160), (8192, 1024), (1031, 1280), (2049, 4096)] * ON_GPU
@@ -23,7 +23,7 @@ def rms_norm(x, scale):
     return x / jnp.sqrt((x * x).mean(-1, keepdims=True) + 1e-5) * scale
 
 
-@kernel_test()
+@pytest.mark.kernel
 @pytest.mark.parametrize(("rows", "width"), SIZES)
 @pytest.mark.parametrize(
     ("op", "formula", "dtype", "tolerance"),
@@ -41,7 +41,7 @@ def test_transformations():
     assert_transforms(GPU.bind(ops.layer_norm), layer_norm, args, (True, False, False))
 
 
-@kernel_test()
+@pytest.mark.kernel
 def test_the_kernels_compile_for_four_h100s():
     x, scale = jax.ShapeDtypeStruct((8, 1000, 2048), jnp.bfloat16), np.ones(2048, np.float32)
 

@@ -22,7 +22,6 @@ from tests.support.kernels import (
     assert_compiles_for_h100,
     assert_near,
     every_backend,
-    kernel_test,
 )
 
 # Rows and two widths. Tiles stick out, and each block takes several. Only a device shows what
@@ -47,7 +46,7 @@ def test_feed_forward(backend, rows, inputs, hidden):
     )
 
 
-@kernel_test()
+@pytest.mark.kernel
 @pytest.mark.parametrize("layer", [L.GELU(), L.GELU(tanh=True), L.Swish(0.5)])
 def test_the_series_of_an_activation_follows_it(layer):
     from ccvjax.pallas.products.epilogues import value_and_slope
@@ -92,7 +91,7 @@ def test_the_head_with_labels_near_and_far_below_the_peak(
     )
 
 
-@kernel_test()
+@pytest.mark.kernel
 def test_a_step_compiles_for_an_h100():
     model = cx.Sequential([L.Dense(960), L.GELU(), *map(L.Dense, (192, 3001))])
     x, y = jax.ShapeDtypeStruct((4, 1002, 192), jnp.bfloat16), np.zeros((4, 1002), np.int32)

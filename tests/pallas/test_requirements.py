@@ -16,20 +16,9 @@ from ccvjax.pallas.requirements import (
 )
 
 
-@pytest.fixture
-def new_jax(monkeypatch):
-    monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
-
-
 def test_importing_the_package_does_not_import_pallas():
     script = "import sys, ccvjax; sys.exit('jax.experimental.pallas' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
-
-
-def test_old_jax_runs_no_kernel(monkeypatch):
-    monkeypatch.setattr(jax, "__version_info__", (0, 11, 1))
-    assert "needs jax 0.11.2 or later" in gpu_obstacle()
-    assert "needs jax 0.11.2 or later" in tpu_obstacle()
 
 
 @pytest.mark.parametrize(
@@ -37,7 +26,7 @@ def test_old_jax_runs_no_kernel(monkeypatch):
     [("7.5", []), ("8.6", [AMPERE_AND_LATER]), ("9.0", [HOPPER, AMPERE_AND_LATER]),
      ("12.0", [AMPERE_AND_LATER]), ("gfx942", [])],
 )  # fmt: skip
-def test_a_kernel_serves_only_its_compute_capabilities(new_jax, monkeypatch, found, served):
+def test_a_kernel_serves_only_its_compute_capabilities(monkeypatch, found, served):
     card = SimpleNamespace(platform="gpu", compute_capability=found, device_kind="this card")
     monkeypatch.setattr(jax, "devices", lambda: [card])
     for family in (HOPPER, AMPERE_AND_LATER):
@@ -47,7 +36,7 @@ def test_a_kernel_serves_only_its_compute_capabilities(new_jax, monkeypatch, fou
             assert gpu_obstacle(family) is None
 
 
-def test_vmem_counts_whole_tiles_and_two_of_each_block(new_jax):
+def test_vmem_counts_whole_tiles_and_two_of_each_block():
     assert vmem_bytes(scratch=[((3, 9, 1), jnp.float32)]) == 3 * 16 * 128 * 4
     assert vmem_bytes(blocks=[((130,), jnp.bfloat16)]) == 2 * 16 * 256 * 2
     assert tpu_obstacle(vmem_bytes([((1024, 1024), jnp.float32)])) is None

@@ -15,7 +15,7 @@ from ccvjax import ops
 from tests.support import kernels
 from tests.support.kernels import TPU, assert_compiles_for_h100, assert_lowers
 
-pytestmark = kernels.kernel_marks()
+pytestmark = pytest.mark.kernel
 
 
 def detector_step(dtype, bins, ratio, sizes):

@@ -17,7 +17,6 @@ from tests.support.kernels import (
     assert_compiles_for_h100,
     assert_lowers,
     every_backend,
-    kernel_test,
 )
 
 
@@ -49,7 +48,7 @@ def shapes(rows, width, hidden, experts, dtype):
     ]
 
 
-@kernel_test()
+@pytest.mark.kernel
 @pytest.mark.parametrize(
     ("platform", "sizes"),
     [
@@ -63,7 +62,7 @@ def test_lowering(platform, sizes):
     assert_lowers(training_step, platform, *shapes(*sizes))
 
 
-@kernel_test()
+@pytest.mark.kernel
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_lowering_inside_shard_map(platform):
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("data",))
@@ -74,7 +73,7 @@ def test_lowering_inside_shard_map(platform):
     assert_lowers(jax.grad(lambda *args: matmul(*args).sum(), (0, 1)), platform, x, kernels, counts)
 
 
-@kernel_test()
+@pytest.mark.kernel
 @pytest.mark.parametrize(
     ("step", "sizes"),
     [
@@ -86,7 +85,7 @@ def test_h100_compilation(step, sizes):
     assert_compiles_for_h100(step, *shapes(*sizes), kernels=6)
 
 
-@kernel_test()
+@pytest.mark.kernel
 def test_inference_divides_its_rows_among_h100s():
     x, kernels, _, _, weights, counts = shapes(4096, 2048, 768, 64, jnp.bfloat16)
 

@@ -4,7 +4,7 @@
     def test_values(backend):
         attention = backend.bind(ops.attention)
 
-    @kernel_test()
+    @pytest.mark.kernel
     def test_the_kernels_build():
         assert_lowers(step, "tpu", q, k, v)
         assert_compiles_for_h100(step, q, k, v)
@@ -29,7 +29,6 @@ from jax import P
 from jax.experimental import topologies
 
 import ccvjax as cx
-from ccvjax.pallas.requirements import OLDEST_JAX
 from tests.support.checks import value_and_gradients
 
 ON_GPU = os.environ.get("JAX_PLATFORMS", "").startswith("cuda")
@@ -79,28 +78,15 @@ GPU = Backend("pallas", "cuda", interpret=not ON_GPU)
 TPU = Backend("pallas", "tpu", interpret=True)
 
 
-def kernel_marks(since=OLDEST_JAX):
-    too_old = jax.__version_info__ < since
-    return [pytest.mark.kernel, pytest.mark.skipif(too_old, reason=f"needs jax {since} or later")]
-
-
-def kernel_test(since=OLDEST_JAX):
-    """Marks a test that interprets, lowers or compiles a kernel, from a version of JAX on."""
-    kernel, version = kernel_marks(since)
-    return lambda test: kernel(version(test))
-
-
-def every_backend(*backends, gpu_interpreter_since=OLDEST_JAX):
+def every_backend(*backends):
     """Parametrises a test's `backend` over the given `Backend`s, or over all four."""
 
     def param(backend):
         name = f"{backend.name}-{backend.platform}" if backend.platform else backend.name
         if backend.name in ("reference", "xla"):
             return pytest.param(backend, id=name)
-        interpreted_gpu = backend.platform == "cuda" and backend.interpret
-        marks = kernel_marks(gpu_interpreter_since if interpreted_gpu else OLDEST_JAX)
-        marks.append(pytest.mark.skipif(ON_GPU and backend.interpret, reason="interpreted on CPUs"))
-        return pytest.param(backend, id=name, marks=marks)
+        skip = pytest.mark.skipif(ON_GPU and backend.interpret, reason="interpreted on CPUs")
+        return pytest.param(backend, id=name, marks=[pytest.mark.kernel, skip])
 
     chosen = backends or (REFERENCE, XLA, GPU, TPU)
     return pytest.mark.parametrize("backend", [param(backend) for backend in chosen])
@@ -194,7 +180,7 @@ def compile_for_h100(fn, *args, devices=1, specs=None):
     """The executable of `fn` for H100s, and the assembler's report on each of its kernels.
 
     `specs` has a `PartitionSpec` over the axis "data" for each argument; the default replicates.
-    From jax 0.12 on, a kernel that this process has compiled before gives no report.
+    A kernel that this process has compiled before gives no report.
     """
     mesh = h100_mesh(devices)
 
@@ -207,10 +193,11 @@ def compile_for_h100(fn, *args, devices=1, specs=None):
     shapes = [placed(x, spec) for x, spec in zip(args, specs or [P()] * len(args), strict=True)]
     dumps = {"MOSAIC_GPU_DUMP_PTX": "1", "MOSAIC_GPU_DUMP_PTXAS": "1"}
     with (
+        # First, since importing Mosaic sets a variable that must outlive the patch below.
+        refusing_wrong_iotas(),
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, dumps, MOSAIC_GPU_DUMP_TO=folder),
         cx.backend("pallas", "cuda"),
-        refusing_wrong_iotas(),
     ):
         executable = jax.jit(fn).lower(*shapes).compile()
         for path in pathlib.Path(folder).glob("*.ptx"):

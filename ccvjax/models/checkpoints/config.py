@@ -2,9 +2,8 @@
 
 import fnmatch
 from collections.abc import Collection, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
-T = TypeVar("T")
 REQUIRED: Any = object()
 
 # What changes no number in a network of any family: records of its origin, labels, the types and
@@ -49,7 +48,7 @@ class Config:
             raise ValueError(f"The config of {self._source} has no {key}.")
         return self._values.get(key, default)
 
-    def choice(self, key: str, meanings: Mapping[Any, T], default: Any = REQUIRED) -> T:
+    def choice[T](self, key: str, meanings: Mapping[Any, T], default: Any = REQUIRED) -> T:
         """What the option's value means. Any other value is refused."""
         value = self.get(key, default)
         if value not in list(meanings):

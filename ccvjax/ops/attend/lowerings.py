@@ -109,8 +109,6 @@ def _hopper_obstacle(q: Array, v: Array) -> str | None:
         return f"it needs bfloat16 or float16, got {q.dtype}"
     if (size := max(q.shape[3], v.shape[3])) > sizes.HOPPER_LARGEST_HEAD:
         return f"it needs head sizes up to {sizes.HOPPER_LARGEST_HEAD}, got {size}"
-    if context.current().interpret and jax.__version_info__ < (0, 12):
-        return f"its interpreter needs jax 0.12 or later, and this is {jax.__version__}"
     return gpu_obstacle()
 
 

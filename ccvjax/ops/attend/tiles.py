@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -12,8 +12,6 @@ from jaxtyping import Array, Bool, Float
 from ccvjax.ops.attend.reference import has_padding
 from ccvjax.ops.sharding import varying_like
 from ccvjax.tiling.key_ranges import KeyRanges, Pattern, key_ranges, span
-
-T = TypeVar("T")
 
 
 class Costs(NamedTuple):
@@ -112,7 +110,7 @@ class Run(NamedTuple):
         return self.start + jnp.arange(self.size, dtype=jnp.int32)
 
 
-def sweep(
+def sweep[T](
     step: Callable[[Run, T], T], start: Any, stop: Any, size: int, length: int, carry: T
 ) -> T:
     """Folds `step` over runs that cover `[start, stop)`.

@@ -15,9 +15,7 @@ from ccvjax.ops.convolution.common import Source, over_slices, plain, tuned
 from ccvjax.ops.dispatch import Lowering, unless_cpu
 from ccvjax.ops.phases import overlap_add, phases_of
 from ccvjax.ops.products import (
-    on_all_cores,
     summed_outer_products,
-    transposed,
     unfused,
     wide_matmul,
 )
@@ -30,10 +28,8 @@ SLICE = 2**20
 FEW_CHANNELS = 8
 # XLA's convolution reads the whole kernel for each row of outputs, which a short row cannot repay.
 SHORT_ROW = 16
-# From this many inputs to a feature, jax 0.10 gives each core a block of features, not of pixels.
-DEEP_KERNEL, FEATURE_BLOCK = 512, 64
-# How much longer it then takes if the blocks do not come in pairs.
-UNEVEN_COST = 1.3
+# With up to this many features, that costs less than gathering patches.
+FEW_FEATURES = 64
 
 
 def lowering(x: Array, kernel: Array, window: Window) -> Lowering:
@@ -57,13 +53,7 @@ def _rows_pay(x: Array, kernel: Array, window: Window) -> bool:
 
 def _plain_cost(x: Array, kernel: Array, window: Window) -> float:
     pixels = len(x) * math.prod(window.output_shape(x.shape[1:-1]))
-    return pixels * kernel.size * (UNEVEN_COST if _is_uneven(kernel) else 1)
-
-
-def _is_uneven(kernel: Array) -> bool:
-    *reads, features = kernel.shape
-    unpaired = features > FEATURE_BLOCK and features % (2 * FEATURE_BLOCK) > 0
-    return unpaired and math.prod(reads) >= DEEP_KERNEL and jax.__version_info__ < (0, 11)
+    return pixels * kernel.size
 
 
 def forward(source: Source, kernel: Array, window: Window) -> Array:
@@ -80,19 +70,12 @@ def forward(source: Source, kernel: Array, window: Window) -> Array:
         kernel = kernel.reshape(*window.size[:-1], -1, 1, features)
         strides = (*window.strides[:-1], window.strides[-1] * inputs)
         window = Window(kernel.shape[:-2], strides, ((0, 0),) * len(strides), window.dilation)
-    convolve, x, kernel = functools.partial(plain, window=window), widen(x), widen(kernel)
-    if x.ndim == 3:
-        # XLA divides a 1-D convolution among the cores by itself.
-        return unfused(convolve)(x, kernel)
-    # Each part is then a single block, so the cores share its pixels.
-    apart = _is_uneven(kernel) and features <= 1.5 * FEATURE_BLOCK
-    parts = jnp.split(kernel, [3 * FEATURE_BLOCK // 4], -1) if apart else [kernel]
-    return jnp.concatenate([on_all_cores(convolve)(x, part) for part in parts], -1)
+    return unfused(functools.partial(plain, window=window))(widen(x), widen(kernel))
 
 
 def _gathers(x: Array, kernel: Array, window: Window) -> bool:
     """Whether one product of patches beats XLA's convolution, which is slow in 3-D and bfloat16."""
-    short = window.output_shape(x.shape[1:-1])[-1] < SHORT_ROW and kernel.shape[-1] > FEATURE_BLOCK
+    short = window.output_shape(x.shape[1:-1])[-1] < SHORT_ROW and kernel.shape[-1] > FEW_FEATURES
     return not _is_narrow(x, window) and (short or x.ndim > 4 or x.dtype == jnp.bfloat16)
 
 
@@ -147,7 +130,7 @@ def _gradients_of_few_pixels(
 ) -> tuple[Array, Array]:
     """The kernel is larger than all the patches, so neither it nor its gradient is rearranged."""
     g, matrix = lax.collapse(g, 0, -1), lax.collapse(kernel, 0, -1)
-    patches = unfused(lambda g, matrix: wide_matmul(g, transposed(matrix)))(g, matrix)
+    patches = unfused(lambda g, matrix: wide_matmul(g, matrix.T))(g, matrix)
     to_x = overlap_add(patches.reshape(len(x), -1, x.shape[-1]), window, x.shape[1:-1])
     to_kernel = summed_outer_products(unfused(window.patches)(x).reshape(len(g), -1), g)
     return to_x, to_kernel.reshape(kernel.shape)

@@ -17,7 +17,7 @@ from ccvjax.ops.convolution import bands, direct
 from ccvjax.ops.convolution.common import Source, over_slices, tuned
 from ccvjax.ops.convolution.winograd_rows import matrices
 from ccvjax.ops.dispatch import Lowering, unless_cpu
-from ccvjax.ops.products import on_all_cores, unfused
+from ccvjax.ops.products import unfused
 from ccvjax.ops.windows import Pairs, Window, pad_spatial, take_rows
 
 TILES = (2, 4)
@@ -101,7 +101,7 @@ _PASSES = functools.partial(bands.forward, _forward), functools.partial(bands.ba
 
 
 def _multiply(a: Float[Array, "points m k"], b: Float[Array, "points k n"]) -> Array:
-    return on_all_cores(jnp.matmul)(a, b) if b.shape[-1] < ONE_TASK else a @ b
+    return unfused(jnp.matmul)(a, b) if b.shape[-1] < ONE_TASK else a @ b
 
 
 def _transform_kernel(kernel: Array, tile: int) -> Float[Array, "points inputs features"]:

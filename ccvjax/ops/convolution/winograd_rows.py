@@ -16,7 +16,7 @@ from jaxtyping import Array
 
 from ccvjax.ops.arrays import narrow, widen
 from ccvjax.ops.convolution.common import plain
-from ccvjax.ops.products import on_all_cores, unfused
+from ccvjax.ops.products import unfused
 from ccvjax.ops.windows import Window, take_rows
 
 # Where the polynomials are evaluated, beside infinity, by the number of inputs in a tile. The five
@@ -71,7 +71,7 @@ def forward(x: Array, kernel: Array, window: Window) -> Array:
     first = np.add.outer(np.arange(0, height, tile * dilation), np.arange(dilation)).ravel()
     rows = np.add.outer(np.arange(tile + len(kernel) - 1) * dilation, first) - window.padding[0][0]
     along = window._replace(size=(1, window.size[1]), padding=((0, 0), window.padding[1]))
-    convolve = on_all_cores(functools.partial(plain, window=along))
+    convolve = unfused(functools.partial(plain, window=along))
     to_rows, of_kernel, of_rows = matrices(tile, len(kernel))
 
     def product(of_kernel: np.ndarray, of_rows: np.ndarray) -> Array:

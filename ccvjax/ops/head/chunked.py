@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array
 
 from ccvjax.ops.arrays import narrow
-from ccvjax.ops.products import is_widened, transposed, wide_matmul
+from ccvjax.ops.products import wide_matmul
 from ccvjax.ops.sharding import varying_like
 
 # Every chunk reads the kernel and adds to its gradient, so short chunks are slow. Between these
@@ -118,8 +118,7 @@ class Chunked:
 
     def times_transposed(self, kernel: Array) -> Callable[[Array], Array]:
         """The product that takes a gradient from the logits to the rows."""
-        back = transposed(kernel) if is_widened(kernel) else None
-        return lambda exps: wide_matmul(exps, kernel.T if back is None else back)
+        return lambda exps: wide_matmul(exps, kernel.T)
 
     def added(self, totals: Any, rows: Array, exps: Array, scale: Array) -> Any:
         """`totals` plus the gradients of kernel and bias, if the logits' is `exps · scale`."""

@@ -17,7 +17,7 @@ from jaxtyping import Array
 from ccvjax.ops.arrays import narrow
 from ccvjax.ops.derivatives import Args, with_gradient
 from ccvjax.ops.loops import read, write
-from ccvjax.ops.products import summed_outer_products, transposed, wide_matmul
+from ccvjax.ops.products import summed_outer_products, wide_matmul
 from ccvjax.ops.recurrence.reference import by_step
 from ccvjax.ops.sharding import varying_like
 
@@ -74,7 +74,7 @@ def _backward(args: Args, residuals: Any, cotangent: Any, *, reverse: bool) -> A
     x, real, first_h, first_c, input_kernel, hidden_kernel, _, projection = args
     gates, cells, y = residuals
     steps, dy = x.shape[1], cotangent[0].swapaxes(0, 1).astype(first_c.dtype)
-    back = transposed(hidden_kernel.astype(x.dtype))
+    back = hidden_kernel.astype(x.dtype).T
 
     def time(count: Array | int) -> Array:
         return jnp.clip(count if reverse else steps - 1 - count, 0, steps - 1)

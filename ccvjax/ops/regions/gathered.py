@@ -9,7 +9,7 @@ of those bins to every pixel.
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +27,6 @@ FEWEST_CHANNELS = 32
 # Up to this many bins a turn are a fused sum, and more are a matrix product.
 MOST_FUSED_BINS = 16
 
-T = TypeVar("T")
 Count = Array | int
 
 
@@ -250,7 +249,7 @@ def _group_size(members: int, words_each: int, group_bytes: int) -> int:
     return -(-members // groups)
 
 
-def _take(tree: T, index: Any) -> T:
+def _take[T](tree: T, index: Any) -> T:
     return jax.tree.map(
         lambda x: x.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False), tree
     )

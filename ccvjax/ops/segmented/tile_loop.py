@@ -7,7 +7,7 @@ of the largest size, and what is left goes to the smallest size that holds it.
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -17,8 +17,6 @@ from ccvjax import context
 from ccvjax.ops.products import wide_matmul
 from ccvjax.ops.sharding import varying_like
 from ccvjax.tiling.runs import Runs, row_tiles
-
-T = TypeVar("T")
 
 
 class Tile(NamedTuple):
@@ -81,7 +79,7 @@ class TileLoop(NamedTuple):
             step = 4 * math.ceil(math.sqrt(2 * fixed_cost * mean_run / count) / 4)
         return cls(rows, tuple(sorted({min(step * (i + 1), rows) for i in range(count)} - {0})))
 
-    def fold(self, runs: Runs, step: Callable[[Tile, T], T], carry: T) -> T:
+    def fold[T](self, runs: Runs, step: Callable[[Tile, T], T], carry: T) -> T:
         """Applies `step` for each tile that has an expert."""
         if not self.sizes:
             return carry

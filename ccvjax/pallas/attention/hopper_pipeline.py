@@ -7,7 +7,7 @@ A core runs one thread block through all its pieces, and loads the next during t
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,8 +22,6 @@ from ccvjax.pallas.launch import core_count, gpu_kernel
 from ccvjax.tiling.dealing import deal
 from ccvjax.tiling.key_ranges import padded
 from ccvjax.tiling.key_tiles import TileSpan
-
-T = TypeVar("T")
 
 # For each number of computing warpgroups: a thread's registers in one of them, and in the loader.
 # A single one has all that a thread can have anyway.
@@ -110,7 +108,7 @@ def run(
         *outputs, held, rings, staging, turns = refs
         warpgroup, worker = lax.axis_index("warpgroup"), lax.axis_index("worker")
 
-        def each_piece(part: Any, step: Callable[[Piece, T], T], carry: T) -> tuple[T, Array]:
+        def each_piece[T](part: Any, step: Callable[[Piece, T], T], carry: T) -> tuple[T, Array]:
             def advance(state: tuple[Array, Array, Array, T]) -> tuple[Array, Array, Array, T]:
                 index, number, loads, carry = state
                 following = shares[worker, number + 1]
@@ -200,7 +198,7 @@ def run(
     )(*inputs)
 
 
-def each_seen_tile(
+def each_seen_tile[T](
     piece: Piece,
     streams: Sequence[Ring],
     heads: int,
@@ -224,7 +222,7 @@ def each_seen_tile(
     return _each_head(heads, of_head, carry)
 
 
-def _each_head(heads: int, step: Callable[[Any, T], T], carry: T) -> T:
+def _each_head[T](heads: int, step: Callable[[Any, T], T], carry: T) -> T:
     return step(0, carry) if heads == 1 else lax.fori_loop(0, heads, step, carry)
 
 
