@@ -177,7 +177,7 @@ class Trace:
             run(start, done := stop, function)
         run(done, len(self.eqns), self.stretch(done, len(self.eqns)))
         return self._results.unflatten(
-            values[v] if isinstance(v, Var) else jax.numpy.asarray(v.val, v.aval.dtype)
+            values[v] if isinstance(v, Var) else jax.numpy.asarray(v.val, v.aval.dtype)  # type: ignore[attr-defined]
             for v in self._jaxpr.outvars
         )
 

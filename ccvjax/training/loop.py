@@ -247,7 +247,7 @@ def evaluate(runner: Runner, state: State, data: DataSet) -> dict[str, float]:
 def _checked(runner: Runner, state: State, chunk: Chunk, terms: Terms) -> Terms:
     terms = _first(chunk.count, jax.device_get(terms))
     spoilt = np.flatnonzero(np.isnan(sum(terms.means().values())))
-    if spoilt.size and (fault := runner.fault_in(state, _batch(chunk, spoilt[0]))):
+    if spoilt.size and (fault := runner.fault_in(state, _batch(chunk, int(spoilt[0])))):
         raise ValueError(fault)
     return terms
 

@@ -41,7 +41,9 @@ def flax_lstm(x, input_kernel, hidden_kernel, bias):
     for gate, from_input, from_hidden, offset in zip("ifgo", *parts, strict=True):
         params[f"i{gate}"] = {"kernel": from_input}
         params[f"h{gate}"] = {"kernel": from_hidden, "bias": offset}
-    cell = nn.OptimizedLSTMCell(len(hidden_kernel), param_dtype=x.dtype)
+    # Flax traces the initializer to check shapes, and its default refuses bfloat16.
+    unused = {"recurrent_kernel_init": nn.initializers.zeros}
+    cell = nn.OptimizedLSTMCell(len(hidden_kernel), param_dtype=x.dtype, **unused)
     return nn.RNN(cell).apply({"params": {"cell": params}}, x)
 
 

@@ -94,7 +94,7 @@ class Row:
 
             def cut() -> np.ndarray:
                 flat = read().reshape(-1)[ends[part] : ends[part + 1]]
-                return flat.reshape([shape[axis] for axis in axes]).transpose(np.argsort(axes))
+                return flat.reshape([shape[axis] for axis in axes]).transpose(*np.argsort(axes))
 
             return Tensor(shape, dtype, cut)
 
@@ -160,7 +160,7 @@ def _reshaped(
     # smallest likely rank serves where no program tells the true one.
     if isinstance(layer, AxisNorm):
         axes = np.ravel(layer.axis)
-        rank = rank or max(axes.max() + 1, 1 - axes.min(), len(axes) + 1)
+        rank = rank or int(max(axes.max() + 1, 1 - axes.min(), len(axes) + 1))
     elif isinstance(layer, layers.GroupNorm):
         channels = 1 if layer.format in CHANNELS_FIRST else -1
         axes, rank = np.ravel(channels if layer.group_axis is None else layer.group_axis), rank or 4

@@ -14,7 +14,7 @@ import numpy as np
 from ccvjax.io.ccv import codecs
 from ccvjax.io.tensors import FileFormatError, Tensor, allocate, blaming
 
-_DTYPES = {
+_DTYPES: dict[int, np.dtype] = {
     0x01000: np.dtype(np.uint8),
     0x02000: np.dtype(np.int32),
     0x04000: np.dtype(np.float32),

@@ -192,8 +192,10 @@ def _experts(config: Config, name: str, depth: int) -> Experts | None:
 
 
 def _decoder_rules(model: Decoder, is_next: bool) -> list[Rule]:
-    # Qwen3-Next stores a norm's scale less one.
-    scale = (lambda x: x.astype(np.float32) + 1) if is_next else np.asarray
+    def scale(x: np.ndarray) -> np.ndarray:
+        # Qwen3-Next stores a norm's scale less one.
+        return x.astype(np.float32) + 1 if is_next else x
+
     attention, ours = rf"{_LAYER}\.self_attn", f"{_OURS}/attention"
     rules = [
         Rule(r"(?:model\.)?embed_tokens\.weight", "embedding/embedding"),
