@@ -5,17 +5,22 @@ BENCH_ARGS ?=
 SWEEP_ARGS ?=
 NOTEBOOK_ARGS ?=
 RUN = $(VENV)/bin/python
+# By default xdist would leave the files of a few slow tests for last, with a core idle.
+PYTEST = JAX_PLATFORMS=cpu $(RUN) -m pytest -q -n auto --maxprocesses 8 --dist loadfile \
+	--no-loadscope-reorder
 
-.PHONY: demo test test-download notebooks docs lint bench sweep test-gpu bench-gpu
+.PHONY: demo test test-kernels test-download notebooks docs lint bench sweep test-gpu bench-gpu
 .PRECIOUS: $(VENV)/with-%
 
 demo: $(VENV)/with-nothing
 	$(RUN) -m ccvjax demo
 
-# By default xdist would leave the files of a few slow tests for last, with a core idle.
 test: $(VENV)/with-test
-	JAX_PLATFORMS=cpu $(RUN) -m pytest -q -n auto --maxprocesses 8 --dist loadfile \
-		--no-loadscope-reorder $(PYTEST_ARGS)
+	$(PYTEST) -m "not (kernel or download)" $(PYTEST_ARGS)
+
+# Interprets the kernels, lowers them, and compiles them for an H100. It needs no accelerator.
+test-kernels: $(VENV)/with-test $(VENV)/with-kernels
+	$(PYTEST) -m kernel $(PYTEST_ARGS)
 
 # Fetches pretrained models, and compares them with timm and transformers.
 test-download: $(VENV)/with-test $(VENV)/with-originals

@@ -30,9 +30,10 @@ gc.set_threshold(50_000)
 
 
 @pytest.fixture
-def cpu_lowerings():
-    """Chooses lowerings as for a CPU, on whatever device the tests run."""
+def cpu_lowerings(monkeypatch):
+    """Chooses lowerings as for a CPU with AVX-512, on whatever device the tests run."""
     import ccvjax as cx
 
+    monkeypatch.setattr("ccvjax.ops.processor.HAS_AVX512", True)
     with cx.backend(None, platform="cpu"):
         yield

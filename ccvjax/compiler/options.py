@@ -16,7 +16,7 @@ WORKSPACE_PIECE = 30 * 2**20
 
 
 _OPTIONS = {
-    # The default order of jax 0.10 runs recomputation early, which undoes all that it saves.
+    # An order for concurrency runs recomputation early, which undoes all that it saves.
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
     # Exponentials and their like run twice as fast on a CPU with vectors this wide.
     "xla_cpu_prefer_vector_width": 512,

@@ -122,9 +122,6 @@ class Softmax(Layer):
 
 
 def _softmax(x: Array, axes: tuple[int, ...]) -> Array:
-    if context.platform() == "cpu" and x.shape[:1] == (1,) and 0 not in axes:
-        # jax 0.10 sums a product slowly under a leading axis of size 1, as the gradient must.
-        return _softmax(x[0], tuple(axis - 1 for axis in axes))[None]
     y = jax.nn.softmax(widen(x), axes)
     # Transposed, the copy speeds up the widening of the gradient.
     return y if y.dtype == x.dtype else narrow(vectorised_copy(y), x.dtype)

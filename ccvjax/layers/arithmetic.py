@@ -117,7 +117,7 @@ class Div(Layer):
     def forward(self, *inputs: Any) -> Array:
         arrays = operands(inputs, 1 if self.reciprocal else 2)
         require_equal_shapes(*arrays)
-        return 1 / arrays[0] if self.reciprocal else vectorised_copy(arrays[0] / arrays[1])
+        return 1 / arrays[0] if self.reciprocal else arrays[0] / arrays[1]
 
 
 class Sqrt(Layer):

@@ -118,8 +118,10 @@ def _sinkhorn(
     def balance(matrix: Array, axis: int) -> Array:
         return matrix / (matrix.sum(axis, keepdims=True) + epsilon)
 
-    first = balance(jax.nn.softmax(logits) + epsilon, -2)
-    return lax.fori_loop(1, iterations, lambda _, matrix: balance(balance(matrix, -1), -2), first)
+    # With the batch last, its matrices fill the vectors that a row of a few streams cannot.
+    first = balance(jnp.moveaxis(jax.nn.softmax(logits), (-2, -1), (0, 1)) + epsilon, 0)
+    last = lax.fori_loop(1, iterations, lambda _, matrix: balance(balance(matrix, 1), 0), first)
+    return jnp.moveaxis(last, (0, 1), (-2, -1))
 
 
 def _require_shape(name: str, x: Array, *shape: int) -> None:

@@ -1,7 +1,6 @@
 """The parts of rotary embeddings."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
@@ -12,7 +11,8 @@ from ccvjax import context
 from ccvjax.layers.base import Layer
 from ccvjax.layers.operands import require_broadcast, require_even_width
 from ccvjax.ops.arrays import narrow, widen
-from ccvjax.ops.products import unfused
+from ccvjax.ops.products import unfused, unfused_linear
+from ccvjax.ops.views import with_halves_swapped
 
 __all__ = ["Cmul", "RotateHalf"]
 
@@ -28,17 +28,17 @@ def complex_product(
     a, b = widen(a), widen(b)
     if context.platform() == "cpu":
         return _pair_by_pair(conjugate, a, b)
-    return _part_by_part(lambda x: jnp.unstack(_pairs(x), axis=-1), conjugate, a, b)
+    return _part_by_part(conjugate, a, b)
 
 
 def _pairs(x: Array) -> Array:
     return x.reshape(*x.shape[:-1], x.shape[-1] // 2, 2)
 
 
-def _part_by_part(parts: Callable[[Array], Any], conjugate: bool, a: Array, b: Array) -> Array:
+def _part_by_part(conjugate: bool, a: Array, b: Array) -> Array:
     # The gradient then takes one sum of whole rows. Summing each part is ten times slower.
     a, b = jnp.broadcast_arrays(a, b)
-    (a_re, a_im), (b_re, b_im) = parts(a), parts(b)
+    (a_re, a_im), (b_re, b_im) = (jnp.unstack(_pairs(x), axis=-1) for x in (a, b))
     if conjugate:
         b_im = -b_im
     pairs = jnp.stack([a_re * b_re - a_im * b_im, a_re * b_im + a_im * b_re], axis=-1)
@@ -62,9 +62,15 @@ _times_conjugate = functools.partial(_times, negated=1)
 
 @_pair_by_pair.defjvp
 def _fusible_passes(conjugate: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    """In training, the passes that this form shares with its neighbours are worth more."""
-    product = functools.partial(_part_by_part, lambda x: (x[..., ::2], x[..., 1::2]), conjugate)
-    return jax.jvp(product, primals, tangents)
+    """Each tangent is the first factor of its term, whose transpose is then the same fast loop."""
+    shape = jnp.broadcast_shapes(*(x.shape for x in primals))
+    a, b = map(_pairs, primals)
+    to_a, to_b = (_pairs(jnp.broadcast_to(x, shape)) for x in tangents)
+    times = _times_conjugate if conjugate else _times
+    to_b = jnp.where(jnp.arange(2) == 1, -to_b, to_b) if conjugate else to_b
+    # Or else the sum over the broadcast axes would take in rows of two.
+    tangent = times(to_a, b) + unfused_linear(_times)(to_b, a)
+    return times(a, b).reshape(shape), tangent.reshape(shape)
 
 
 class Cmul(Layer):
@@ -94,4 +100,4 @@ class RotateHalf(Layer):
 
     def forward(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
         require_even_width(x)
-        return jnp.roll(x, x.shape[-1] // 2, axis=-1)
+        return with_halves_swapped(x)

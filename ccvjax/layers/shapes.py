@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from ccvjax.layers.base import Layer
 from ccvjax.layers.operands import axis_of, operands
-from ccvjax.ops.views import padded, strided_view
+from ccvjax.ops.views import padded, permuted, strided_view
 
 __all__ = ["Chunk", "Concat", "Pad", "Permute", "Reshape", "Transpose"]
 
@@ -135,7 +135,7 @@ class Permute(Layer):
     def forward(self, x: Array) -> Array:
         if x.ndim != len(self.axes):
             raise ValueError(f"The order {list(self.axes)} needs {len(self.axes)} axes.")
-        return x.transpose(self.axes)
+        return permuted(x, self.axes)
 
 
 class Transpose(Layer):

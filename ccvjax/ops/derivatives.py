@@ -45,7 +45,7 @@ def with_gradient(
         return varying_like(forward(*args), args)
 
     forward_pass.defvjp(
-        lambda args: (forward_pass(args), _copied(args)),
+        lambda args: (forward_pass(args), args),
         lambda args, cotangents: (reference_backward(args, cotangents[0]),),
     )
 
@@ -61,7 +61,7 @@ def with_gradient(
         return to_args, None, to_cotangent
 
     backward_pass.defvjp(
-        lambda args, residuals, g: (backward_pass(args, residuals, g), _copied((args, g))),
+        lambda args, residuals, g: (backward_pass(args, residuals, g), (args, g)),
         second_derivative,
     )
 
@@ -93,8 +93,3 @@ def _gradients_for(args: Any, gradients: Any) -> Any:
         return jnp.zeros_like(x) if gradient is None else gradient.astype(x.dtype)
 
     return jax.tree.map(fit, args, tuple(gradients), is_leaf=lambda x: x is None)
-
-
-def _copied(tree: Any) -> Any:
-    # Under a second derivative in a scan, jax 0.10 mixes up residuals that are also inputs.
-    return jax.tree.map(jnp.copy, tree)

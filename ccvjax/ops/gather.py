@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Int, Shaped
 
 from ccvjax.ops.arrays import as_array, as_float, checked_indices, describe, is_float, widen
+from ccvjax.ops.derivatives import with_tangent_of
 
 __all__ = ["index_select", "scatter_add"]
 
@@ -13,10 +14,16 @@ __all__ = ["index_select", "scatter_add"]
 def take_rows(table: Shaped[Array, "rows *row"], indices: Any, what: str = "index") -> Array:
     """`table[indices]`. A traced index out of range gives NaN, or the lowest integer."""
     indices, valid = checked_indices(indices, table.shape[0], what)
-    # The gradient of a repeated row is a sum, so it is taken in float32.
-    rows = _summable(table).at[jnp.where(valid, indices, -1)]
-    options = {"fill_value": _poison(table), "wrap_negative_indices": False}
-    return rows.get(mode="fill", **options).astype(table.dtype)
+    is_narrow = is_float(table) and table.dtype.itemsize < 4
+    return (_narrow_rows if is_narrow else _rows)(table, jnp.where(valid, indices, -1))
+
+
+def _rows(table: Array, at: Array) -> Array:
+    return table.at[at].get(mode="fill", fill_value=_poison(table), wrap_negative_indices=False)
+
+
+# The gradient of a repeated row is a sum, so it is taken in float32.
+_narrow_rows = with_tangent_of(lambda table, at: _rows(widen(table), at).astype(table.dtype), _rows)
 
 
 def index_select(
@@ -60,16 +67,12 @@ def scatter_add(
             f"scatter_add needs one index for each row, so indices with the leading axes of "
             f"x {describe(x)}, got {describe(indices)}."
         )
-    rows = _summable(x)
+    rows = widen(x) if is_float(x) else x
     start = jnp.where(
         valid.all(), jnp.zeros((bincount, *x.shape[indices.ndim :]), rows.dtype), _poison(x)
     )
     y = start.at[indices].add(rows, mode="drop", wrap_negative_indices=False)
     return y.astype(x.dtype)
-
-
-def _summable(x: Array) -> Array:
-    return widen(x) if is_float(x) else x
 
 
 def _poison(x: Array) -> Any:

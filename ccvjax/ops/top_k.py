@@ -64,7 +64,7 @@ def partition(
 
 
 def _fastest(rows: int, n: int, count: int) -> Callable[[Rows, int, bool], Indices]:
-    if n >= 64 * count and rows * n >= 2**16:
+    if n >= 64 * count and rows * n >= 2**12:
         return _by_groups
     # Nanoseconds, fitted to measurements.
     heap = rows * (1.2 * n + 7 * math.log2(count) * count * (1 + math.log(n / count)))

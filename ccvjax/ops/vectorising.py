@@ -33,7 +33,7 @@ _selected = jax.checkpoint(_select, prevent_cse=False)
 
 
 def vectorised_copy(y: Array) -> Array:
-    """`y`, next to a conversion, a division, a pad or a transpose."""
+    """`y`, next to a conversion or a transpose."""
     return _selected(y) if _is_large_loop(y) else y
 
 

@@ -14,6 +14,7 @@ from ccvjax.ops.vectorising import in_inference, vectorised_copy
 
 # Elements that fill two vectors.
 _LONG_ROW = 16
+_MANY_ELEMENTS = 2**16
 
 
 def strided_view(x: Array, shape: Sequence[int], strides: Sequence[int], start: int) -> Array:
@@ -51,8 +52,7 @@ def padded(x: Array, widths: Sequence[tuple[int, int]], mode: str) -> Array:
     end = max((axis + 1 for axis, pair in enumerate(widths) if any(pair)), default=0)
     has_rows = isinstance(x.size, int) and x.size and math.prod(x.shape[end:]) >= _LONG_ROW
     if mode == "constant" or not (end and has_rows and context.platform() == "cpu"):
-        y = jnp.pad(x, [*widths, *[(0, 0)] * (x.ndim - len(widths))], mode)
-        return in_inference(vectorised_copy, y) if mode == "constant" else y
+        return jnp.pad(x, [*widths, *[(0, 0)] * (x.ndim - len(widths))], mode)
 
     def gather(x: Array) -> Array:
         """One gather of whole rows, where `jnp.pad` would copy the array once for each axis."""
@@ -66,3 +66,18 @@ def padded(x: Array, widths: Sequence[tuple[int, int]], mode: str) -> Array:
 
 def _rows_at(rows: Array, places: Array) -> Array:
     return rows.at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def permuted(x: Array, axes: Sequence[int]) -> Array:
+    """`x.transpose(axes)`. XLA's own transpose is slow where a short last axis moves."""
+    is_short = x.ndim > 2 and isinstance(x.size, int) and 1 < x.shape[-1] <= 4
+    y, moves = x.transpose(axes), is_short and axes[-1] % x.ndim != x.ndim - 1
+    return in_inference(vectorised_copy, y) if moves else y
+
+
+def with_halves_swapped(x: Array) -> Array:
+    """The second half of the last axis, then the first. A CPU does not vectorise their join."""
+    is_large = isinstance(x.size, int) and x.size >= _MANY_ELEMENTS
+    if not is_large or context.platform() != "cpu":
+        return jnp.roll(x, x.shape[-1] // 2, axis=-1)
+    return x.reshape(*x.shape[:-1], 2, -1)[..., ::-1, :].reshape(x.shape)

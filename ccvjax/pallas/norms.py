@@ -131,7 +131,7 @@ def _layout(tile: RowTile) -> Any:
 
 def _store(target: Ref, value: Array) -> None:
     if hasattr(plgpu, "store"):
-        # From jax 0.12 on, a plain store must fill whole sectors, which a few gains do not.
+        # A plain store must fill whole sectors, which a few gains do not.
         plgpu.store(target, value.astype(target.dtype), optimized=False)
     else:
         target[...] = value.astype(target.dtype)

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float
 
 from ccvjax import context
@@ -148,7 +149,11 @@ def _fused_with(
 def sigmoid_binary_cross_entropy(logits: Array, targets: Any, pos_weight: float = 1.0) -> Array:
     """`−pos_weight · t · ln σ(z) − (1 − t) · ln σ(−z)` for each element."""
     z, t = _pair("sigmoid_binary_cross_entropy", logits, targets)
-    return _product(pos_weight * t, softplus(-z)) + _product(1 - t, softplus(z))
+    # Both logarithms share ln(1 + e^−|z|). Unlike `abs`, this agrees with `against` at 0.
+    size, against = jnp.where(z > 0, z, -z), jnp.where(z > 0, 1 - t, pos_weight * t)
+    values = (pos_weight * t + (1 - t)) * softplus(-size) + _product(against, size)
+    # Or else the sum that follows would take in half of the steps, and have the others stored.
+    return with_tangent_of(lambda x: x, apart)(values)
 
 
 def binary_cross_entropy(probabilities: Array, targets: Any, pos_weight: float = 1.0) -> Array:
@@ -157,7 +162,22 @@ def binary_cross_entropy(probabilities: Array, targets: Any, pos_weight: float =
         context.note_fusion("Sigmoid and its cross-entropy are computed from the logits")
         return sigmoid_binary_cross_entropy(sigmoid.logits, targets, pos_weight)
     p, t = _pair("binary_cross_entropy", probabilities, targets)
-    return -_times_log(pos_weight * t, p) - _times_log(1 - t, 1 - p)
+    return _binary_entropy(p, pos_weight * t, 1 - t)
+
+
+@jax.custom_jvp
+def _binary_entropy(p: Array, positive: Array, negative: Array) -> Array:
+    return -_times_log(positive, p) - _times_log(negative, 1 - p)
+
+
+@functools.partial(_binary_entropy.defjvp, symbolic_zeros=True)
+def _as_one_quotient(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    p, positive, negative = primals
+    yes, no = _where_needed(positive, p), _where_needed(negative, 1 - p)
+    slopes = (negative * yes - positive * no) / (yes * no), -jnp.log(yes), -jnp.log(no)
+    pairs = zip(tangents, slopes, strict=True)
+    terms = [t * slope for t, slope in pairs if not isinstance(t, SymbolicZero)]
+    return _binary_entropy(*primals), functools.reduce(jnp.add, terms)
 
 
 def mse(predictions: Array, targets: Any, reduce: str | None = None) -> Array:
@@ -205,4 +225,8 @@ def _product(mass: Array, logarithm: Array) -> Array:
 
 def _times_log(mass: Array, p: Array) -> Array:
     """`mass · ln p`, where no mass gives 0, and a gradient of 0 to `p`, whatever `p` is."""
-    return mass * jnp.log(jnp.where((mass == 0) & ~(p > 0), 1, p))
+    return mass * jnp.log(_where_needed(mass, p))
+
+
+def _where_needed(mass: Array, p: Array) -> Array:
+    return jnp.where((mass == 0) & ~(p > 0), 1, p)

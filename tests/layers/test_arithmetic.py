@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 from ccvjax import layers as L
+from tests.support.checks import assert_close, normal, value_and_gradients
 from tests.support.layers import gradient, run
 
 
@@ -74,3 +75,23 @@ def test_cmul_keeps_the_precision_of_a_float32_table():
 
     assert y.dtype == jnp.bfloat16
     assert y.tolist() == [2**-9, 2]
+
+
+@pytest.mark.parametrize("conjugate", [False, True])
+def test_cmul_and_its_gradients_are_complex_products_when_both_sides_broadcast(conjugate):
+    a, b = normal(0, 3, 1, 6), normal(1, 4, 6)
+    results = value_and_gradients(lambda a, b: L.Cmul(conjugate).apply({}, a, b), a, b)
+
+    a, b, g = (x.view(np.complex64) for x in (a, b, normal(7, 3, 4, 6)))
+    as_used = np.conj if conjugate else np.asarray
+    to_a, to_b = (g * as_used(b).conj()).sum(1, keepdims=True), as_used((g * a.conj()).sum(0))
+    y, to_a, to_b = (x.view(np.float32) for x in (a * as_used(b), to_a, to_b))
+    assert_close(results, (y, (to_a, to_b)))
+
+
+def test_large_halves_change_places():
+    x = normal(0, 7, 100, 96)
+    y, (to_x,) = value_and_gradients(lambda x: L.RotateHalf().apply({}, x), x)
+
+    np.testing.assert_array_equal(y, np.roll(x, 48, -1))
+    np.testing.assert_array_equal(to_x, np.roll(normal(7, *x.shape), 48, -1))

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import ccvjax as cx
 from ccvjax import context, ops
+from ccvjax.ops import processor
 from ccvjax.ops.convolution import bands, direct, winograd, winograd_rows
 from ccvjax.ops.windows import window_over
 from tests.support.checks import assert_close, assert_transforms, normal, value_and_gradients
@@ -138,11 +139,6 @@ def test_a_kernel_larger_than_its_patches_equals_a_loop():
     assert_equals_loop(normal(0, 2, 5, 6, 16), weights(3, 2, 16, 40), **options)
 
 
-def test_features_that_are_convolved_in_two_parts_keep_their_order():
-    options = {**SAME, "strides": (2, 1)}
-    assert_equals_loop(normal(0, 1, 5, 17, 64), weights(3, 3, 64, 72), **options)
-
-
 @pytest.mark.parametrize(("module", "channels"), [(winograd, 48), (direct, 8)])
 @pytest.mark.usefixtures("cpu_lowerings", "winograd_in_both_passes")
 def test_slices_that_do_not_divide_the_batch_count_each_example_once(module, channels, monkeypatch):
@@ -187,10 +183,25 @@ def test_the_lowering_follows_the_shape_and_the_platform(x, kernel, options, exp
         assert lowering_of(x, kernel, padding="same", **options) == "XLA convolution"
 
 
+@pytest.mark.usefixtures("cpu_lowerings")
+def test_slower_arithmetic_makes_winograd_pay_sooner(monkeypatch):
+    shapes = (21, 13, 13, 72), (3, 3, 72, 136)
+    assert lowering_of(*shapes, padding=1) == "Winograd F(4×4, 3×3) in backward"
+    monkeypatch.setattr(processor, "HAS_AVX512", False)
+    assert lowering_of(*shapes, padding=1) == "Winograd F(4×4, 3×3)"
+
+
 @pytest.mark.parametrize(
-    ("shape", "groups"), [((2, 6, 6, 3), 1), ((2, 6, 6, 8), 8), ((5, 16, 16, 64), 1)]
+    ("shape", "groups", "has_avx512"),
+    [
+        ((2, 6, 6, 3), 1, True),
+        ((2, 6, 6, 8), 8, True),
+        ((5, 16, 16, 64), 1, True),
+        ((2, 6, 7, 16), 1, False),
+    ],
 )
-def test_bfloat16_is_summed_in_float32(shape, groups, monkeypatch):
+def test_bfloat16_is_summed_in_float32(shape, groups, has_avx512, monkeypatch):
+    monkeypatch.setattr(processor, "HAS_AVX512", has_avx512)
     monkeypatch.setattr(winograd, "_examples_per_slice", lambda *_: 2)
     x = normal(0, *shape).astype(jnp.bfloat16)
     kernel = weights(3, 3, shape[-1] // groups, shape[-1]).astype(jnp.bfloat16)

@@ -61,6 +61,40 @@ def test_a_probability_of_zero_without_mass_costs_nothing():
         assert np.isfinite(grad).all()
 
 
+def test_binary_cross_entropy_has_every_slope_at_hard_and_soft_targets():
+    p, t = np.float32([1e-20, 0.3, 0.3, 0.3, 0.999]), np.float32([1, 0, 0.4, 1, 0])
+
+    def total(p, t):
+        return losses.binary_cross_entropy(p, t, pos_weight=2).sum()
+
+    to_p, to_t = jax.jit(jax.grad(total, (0, 1)))(p, t)
+    mixed = jax.jit(jax.grad(lambda t: jax.grad(total)(p, t)[1:].sum()))(t)
+    p, t = np.float64(p), np.float64(t)
+    assert_close((to_p, to_t), ((1 - t) / (1 - p) - 2 * t / p, np.log(1 - p) - 2 * np.log(p)))
+    assert_close(mixed[1:], (-1 / (1 - p) - 2 / p)[1:])
+
+
+@pytest.mark.parametrize("target", [0, 0.25, 1])
+def test_the_loss_on_logits_keeps_its_relative_precision_in_both_tails(target):
+    z = np.float32([-60, -20, -1, 0, 3, 20, 60])
+
+    def loss(z):
+        return losses.sigmoid_binary_cross_entropy(z, np.full(z.shape, target), pos_weight=2)
+
+    results = jax.jit(lambda z: jax.jvp(loss, (z,), (jnp.ones_like(z),)))(z)
+    z, yes, no = np.float64(z), 2 * target, 1 - target
+    values = yes * np.logaddexp(0, -z) + no * np.logaddexp(0, z)
+    np.testing.assert_allclose(
+        results, (values, no / (1 + np.exp(-z)) - yes / (1 + np.exp(z))), 2e-6
+    )
+
+
+def test_an_infinite_logit_costs_nothing_only_on_the_right_side():
+    z, t = [np.inf, -np.inf, np.inf, -np.inf, np.nan], [1, 0, 0, 0.5, 1]
+    loss = losses.sigmoid_binary_cross_entropy(z, t)
+    np.testing.assert_array_equal(loss, [0, 0, np.inf, np.inf, np.nan])
+
+
 def test_all_labels_ignored_gives_zero():
     assert losses.softmax_cross_entropy(LOGITS, [-100, -100]).mean() == 0
 

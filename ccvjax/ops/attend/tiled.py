@@ -32,8 +32,6 @@ from ccvjax.tiling.key_ranges import Pattern
 
 # While a row's weights sum to something between these, none that matters left float32's range.
 SAFE_TOTALS = (2.0**-50, 2.0**80)
-# XLA keeps a sum of fewer elements than this for its own code.
-LIBRARY_SUM = 4096
 
 Rows = Float[Array, "matrix row 1"]
 
@@ -81,7 +79,7 @@ def forward(
             if visibility.has_padding:
                 sees = _in_use(addend, 2)
                 k_tile, v_tile = _zeroed((k_tile, v_tile), _in_use(addend, 1))
-            scores = product(q_block, _fusing(k_tile, tiling), transposed=True)
+            scores = product(q_block, k_tile, transposed=True)
             return scores * scale_left + addend, v_tile, sees
 
         start, stop = visibility.key_span(group, rows, keys)
@@ -141,7 +139,7 @@ def _softmax_sums(
             scores, v_tile, sees = tile(columns)
             weights = jnp.exp(scores - shift)
             return (
-                sums[0] + _fusing(product(weights, v_tile), tiling),
+                sums[0] + product(weights, v_tile),
                 sums[1] + weights.sum(2, keepdims=True),
                 sums[2] | sees,
             )
@@ -172,14 +170,10 @@ def backward(
     sees = (saved.shift != jnp.inf).mT[..., None]
     # With the product right under the sum, XLA would run a tiny matrix product for each query.
     delta = jnp.where(sees, widen(saved.out) * widen(g), 0).sum(3).mT
-    # As in `_fusing`, but divided out once for a whole block.
-    copies = 2 if tiling.fused else 1
     shifts = (saved.shift + saved.log_total,) if bias is None else (saved.shift, saved.log_total)
     # Heads that share a key head lie end to end in a tile's rows. A loop that read their mask and
     # shifts from where those come would divide each index, and a CPU would not vectorise it.
-    apart: Any = (
-        unfused if on_cpu and heads > kv_heads and not tiling.fused else lambda function: function
-    )
+    apart: Any = unfused if on_cpu and heads > kv_heads else lambda function: function
 
     def block_gradients(group: Group, columns: Run, gradients: tuple[Any, ...]) -> tuple[Any, ...]:
         k_block, scale_left = _scaled(group.of_keys(k, columns), scale)
@@ -199,7 +193,7 @@ def backward(
                 k_t = in_memory(jnp.where(seen.mT, k_t, 0))
 
             def per_query(x: Array) -> Array:
-                return _fusing(apart(jnp.copy)(group.per_query(x, rows)), tiling)
+                return apart(jnp.copy)(group.per_query(x, rows))
 
             scores = product(k_tile, q_tile, transposed=True)
             scores = scores * scale_left + addend
@@ -209,7 +203,7 @@ def backward(
             d_weights = product(v_tile, g_tile, transposed=True)
             d_scores = weights * (d_weights - per_query(delta))
 
-            dq_tile = _fusing(product(k_t, d_scores), tiling)
+            dq_tile = product(k_t, d_scores)
             if bias is not None:
                 d_bias = group.by_head(d_scores.mT, rows.size)
                 shared = tuple(axis for axis, size in enumerate(bias.shape) if size == 1)
@@ -217,8 +211,8 @@ def backward(
                 dbias = add(dbias, d_bias.sum(shared, keepdims=True), *where)
             return (
                 add(dq, dq_tile.reshape(*dq.shape[:3], rows.size), None, None, None, rows),
-                dk + _copies(product(d_scores, q_tile), copies),
-                dv + _copies(product(weights, g_tile), copies),
+                dk + product(d_scores, q_tile),
+                dv + product(weights, g_tile),
                 dbias,
             )
 
@@ -228,9 +222,7 @@ def backward(
         dq, *blocks, dbias = sweep(
             accumulate, start, stop, tiling.queries, queries, (dq, *zeros, dbias)
         )
-        dk_block, dv_block = (
-            group.by_head(x / copies, columns.size).swapaxes(1, 2) for x in blocks
-        )
+        dk_block, dv_block = (group.by_head(x, columns.size).swapaxes(1, 2) for x in blocks)
         where = group.examples, columns, group.kv_heads
         return dq, add(dk, dk_block * scale, *where), add(dv, dv_block, *where), dbias
 
@@ -274,24 +266,6 @@ def product(a: Array, b: Array, transposed: bool = False) -> Array:
     dtype = jnp.bfloat16 if b.dtype == jnp.bfloat16 or a.dtype == jnp.bfloat16 else wide
     axes = (((2,), (2 if transposed else 1,)), ((0,), (0,)))
     return lax.dot_general(a.astype(dtype), b.astype(dtype), axes, preferred_element_type=wide)
-
-
-def _fusing(x: Array, tiling: Tiling) -> Array:
-    """`x`, as a sum of equal parts where the tile is a batch of small matrices.
-
-    XLA's CPU back end hands a sum to its kernel library together with the product and the
-    elementwise steps next to it. They then run in cache and on all threads, where a bare batch of
-    small products may get one thread. The sum must not be loop-invariant, or it is moved away.
-    """
-    count = 1 if not tiling.fused else 2 if 2 * x.size >= LIBRARY_SUM else 4
-    return _copies(x * (1 / count), count)
-
-
-def _copies(x: Array, count: int) -> Array:
-    """`count · x`, as a sum."""
-    if count == 1:
-        return x
-    return in_memory(jnp.broadcast_to(x[:, :, None], (*x.shape[:2], count, x.shape[2]))).sum(2)
 
 
 def in_memory(x: Array) -> Array:

@@ -30,8 +30,6 @@ ACCELERATOR = Costs(sides=(256, 512, 1024, 2048), budget=2**26, step=2**23)
 ROW_COST = 32
 # The lengths of packed sequences are not known when tiles are chosen.
 TYPICAL_SEGMENT = 256
-# A CPU divides a product among its threads by itself only if it is larger than this.
-SMALL_PRODUCT = 256 * 256
 
 
 class Tiling(NamedTuple):
@@ -41,8 +39,6 @@ class Tiling(NamedTuple):
     kv_heads: int
     queries: int
     keys: int
-    # Whether the matrices are too small for a CPU to share one product among its threads.
-    fused: bool
 
     def groups(self, k: Array) -> int:
         return k.shape[0] // self.examples * (k.shape[2] // self.kv_heads)
@@ -72,8 +68,7 @@ def choose_tiling(q: Array, k: Array, pattern: Pattern, on_cpu: bool) -> Tiling:
         wanted = costs.budget / max(scores, 2 * depth * columns)
         together = _nearest_divisor(kv_heads, wanted)
         examples = _nearest_divisor(shared, wanted / together)
-        small = on_cpu and examples * together > 1 and scores <= SMALL_PRODUCT
-        return Tiling(examples, together, rows, columns, small and q.dtype == jnp.float32)
+        return Tiling(examples, together, rows, columns)
 
     def cost(tiling: Tiling) -> float:
         rows, columns = tiling.queries, tiling.keys

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from ccvjax.ops import processor
 from ccvjax.ops.arrays import narrow, widen
 from ccvjax.ops.convolution import bands, winograd_rows
 from ccvjax.ops.convolution.common import Source, over_slices, plain, tuned
@@ -28,7 +29,7 @@ SLICE = 2**20
 FEW_CHANNELS = 8
 # XLA's convolution reads the whole kernel for each row of outputs, which a short row cannot repay.
 SHORT_ROW = 16
-# With up to this many features, that costs less than gathering patches.
+# With up to this many features, those reads cost less than gathering patches.
 FEW_FEATURES = 64
 
 
@@ -76,7 +77,9 @@ def forward(source: Source, kernel: Array, window: Window) -> Array:
 def _gathers(x: Array, kernel: Array, window: Window) -> bool:
     """Whether one product of patches beats XLA's convolution, which is slow in 3-D and bfloat16."""
     short = window.output_shape(x.shape[1:-1])[-1] < SHORT_ROW and kernel.shape[-1] > FEW_FEATURES
-    return not _is_narrow(x, window) and (short or x.ndim > 4 or x.dtype == jnp.bfloat16)
+    # Without AVX-512 a product has no instructions for bfloat16 either.
+    in_bfloat16 = x.dtype == jnp.bfloat16 and processor.HAS_AVX512
+    return not _is_narrow(x, window) and (short or x.ndim > 4 or in_bfloat16)
 
 
 def _by_patches(source: Source, kernel: Array, window: Window) -> Array:

@@ -17,6 +17,7 @@ from ccvjax.ops.convolution import bands, direct
 from ccvjax.ops.convolution.common import Source, over_slices, tuned
 from ccvjax.ops.convolution.winograd_rows import matrices
 from ccvjax.ops.dispatch import Lowering, unless_cpu
+from ccvjax.ops.processor import in_multiplications
 from ccvjax.ops.products import unfused
 from ccvjax.ops.windows import Pairs, Window, pad_spatial, take_rows
 
@@ -50,9 +51,11 @@ def lowering(x: Array, kernel: Array, window: Window) -> Lowering:
 
 def _cost(x: Array, kernel: Array, tile: int, image_cost: float = IMAGE_COST) -> float:
     inputs, features = kernel.shape[-2:]
-    per_tile = PRODUCT_COST * inputs * features + image_cost * (inputs + features)
+    per_tile = PRODUCT_COST * inputs * features + in_multiplications(
+        image_cost * (inputs + features)
+    )
     weights = (tile + 2) ** 2 * inputs * features
-    per_weight = KERNEL_COST * (1 if weights <= CACHED_KERNEL else 4)
+    per_weight = in_multiplications(KERNEL_COST) * (1 if weights <= CACHED_KERNEL else 4)
     return (tile + 2) ** 2 * len(x) * _tiles(x, tile) * per_tile + weights * per_weight
 
 

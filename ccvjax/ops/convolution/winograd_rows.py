@@ -16,6 +16,7 @@ from jaxtyping import Array
 
 from ccvjax.ops.arrays import narrow, widen
 from ccvjax.ops.convolution.common import plain
+from ccvjax.ops.processor import in_multiplications
 from ccvjax.ops.products import unfused
 from ccvjax.ops.windows import Window, take_rows
 
@@ -53,9 +54,10 @@ def _costs(x: Array, kernel: Array, window: Window) -> dict[int, float]:
     height, width = window.output_shape(x.shape[1:3])
     if x.size + len(x) * height * width * features > CACHED:
         return {}
+    per_pixel = across * inputs * features + in_multiplications(IMAGE_COST * (inputs + features))
     # Starting a row takes as long as two of its pixels.
-    per_row = (width + 2) * (across * inputs * features + IMAGE_COST * (inputs + features))
-    per_point = POINT_COST + KERNEL_COST * across * inputs * features
+    per_row = (width + 2) * per_pixel
+    per_point = in_multiplications(POINT_COST + KERNEL_COST * across * inputs * features)
     tiles = {points - taps + 1: points for points in POINTS if points > taps > 1}
     return {
         tile: points * (len(x) * -(-height // (tile * dilation)) * dilation * per_row + per_point)

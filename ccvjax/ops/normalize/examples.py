@@ -15,9 +15,6 @@ from ccvjax.ops.derivatives import Args, with_gradient
 from ccvjax.ops.dispatch import unless_cpu
 from ccvjax.ops.normalize.channels import private
 from ccvjax.ops.normalize.sums import moments, summed, summed_together
-from ccvjax.ops.products import LIBRARY_SUM, unfused
-
-SHORT_ROW = 128
 
 
 class Norm(NamedTuple):
@@ -104,13 +101,4 @@ def fused(norm: Norm, x: Array, scale: Array, bias: Array) -> Array:
         to_x = (widen(g) * scale - level + shortfall * (slope * gain**2)) * gain
         return narrow(to_x, x.dtype), to_scale, to_bias
 
-    def at_once(x: Array, scale: Array, bias: Array) -> Array:
-        deviation, gain = norm.standardizing(x)
-        return deviation * (gain * scale) + bias
-
-    # With enough rows, XLA runs that as one call of its kernel library, each row in the cache.
-    whole = x.dtype == jnp.float32 and norm.group_axis is None and x.size >= LIBRARY_SUM * count
-    inference = unfused(at_once) if whole and (count <= SHORT_ROW or not norm.center) else None
-    return with_gradient(functools.partial(plain, norm), forward, backward, inference)(
-        x, scale, bias
-    )
+    return with_gradient(functools.partial(plain, norm), forward, backward)(x, scale, bias)

@@ -108,9 +108,6 @@ def wide(x: Array) -> Any:
 
 
 def _slice(x: Array, start: Array, size: int) -> Array:
-    if x.dtype == jnp.bfloat16:
-        # Otherwise jax 0.10 converts all of `x` to float32 ahead of each loop.
-        x, start = lax.optimization_barrier((x, start))
     return lax.dynamic_slice_in_dim(x, start, size, allow_negative_indices=False)
 
 
