@@ -61,7 +61,7 @@ _times_conjugate = functools.partial(_times, negated=1)
 
 
 @_pair_by_pair.defjvp
-def _fusible_passes(conjugate: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _product_rule(conjugate: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
     """Each tangent is the first factor of its term, whose transpose is then the same fast loop."""
     shape = jnp.broadcast_shapes(*(x.shape for x in primals))
     a, b = map(_pairs, primals)

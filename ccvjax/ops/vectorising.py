@@ -5,7 +5,6 @@ picks the argument, which keeps every bit and which LLVM removes. A product with
 into a sum that follows, and slow that down.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -37,9 +36,9 @@ def vectorised_copy(y: Array) -> Array:
     return _selected(y) if _is_large_loop(y) else y
 
 
-def in_inference(hasten: Callable[[Array], Array], y: Array) -> Array:
-    """`hasten(y)` unless it is differentiated, when the backward pass would hold `y` beside it."""
-    function = jax.custom_jvp(hasten)
+def vectorised_in_inference(y: Array) -> Array:
+    """`vectorised_copy` unless it is differentiated, when the backward pass would hold both."""
+    function = jax.custom_jvp(_selected)
     function.defjvp(lambda primals, tangents: (*primals, *tangents))
     return function(y) if _is_large_loop(y) else y
 

@@ -10,7 +10,7 @@ from jaxtyping import Array
 from ccvjax import context
 from ccvjax.ops.products import unfused
 from ccvjax.ops.sharding import per_device
-from ccvjax.ops.vectorising import in_inference, vectorised_copy
+from ccvjax.ops.vectorising import vectorised_in_inference
 
 # Elements that fill two vectors.
 _LONG_ROW = 16
@@ -72,7 +72,7 @@ def permuted(x: Array, axes: Sequence[int]) -> Array:
     """`x.transpose(axes)`. XLA's own transpose is slow where a short last axis moves."""
     is_short = x.ndim > 2 and isinstance(x.size, int) and 1 < x.shape[-1] <= 4
     y, moves = x.transpose(axes), is_short and axes[-1] % x.ndim != x.ndim - 1
-    return in_inference(vectorised_copy, y) if moves else y
+    return vectorised_in_inference(y) if moves else y
 
 
 def with_halves_swapped(x: Array) -> Array:

@@ -14,7 +14,6 @@ from tests.support.attention import by_hand, operands, runs
 from tests.support.checks import assert_close, assert_transforms, normal, value_and_gradients
 from tests.support.kernels import GPU, REFERENCE, TPU, XLA, every_backend
 
-# Older GPU interpreters lack `wgmma` with an operand in registers.
 all_backends = every_backend()
 without_kernels = every_backend(REFERENCE, XLA)
 

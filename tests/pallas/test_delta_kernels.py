@@ -13,7 +13,6 @@ from tests.support.checks import assert_close, normal, value_and_gradients
 from tests.support.kernels import GPU, assert_compiles_for_h100, every_backend
 
 pytestmark = pytest.mark.kernel
-# Older interpreters cannot multiply from registers.
 on_the_kernels = every_backend(GPU)
 on_a_card = pytest.mark.skipif(not kernels.ON_GPU, reason="too slow to interpret")
 

@@ -1,7 +1,6 @@
 """The chunks of a head in the forms that suit a GPU or a TPU."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -42,8 +41,8 @@ class LongChunks(Chunked):
         z = widen(jnp.einsum("rf,cf->rc", rows, kernel))
         return z if bias is None else z + bias
 
-    def times_transposed(self, kernel: Array) -> Callable[[Array], Array]:
-        return lambda exps: wide_matmul(exps, kernel)
+    def times_transposed(self, exps: Array, kernel: Array) -> Array:
+        return wide_matmul(exps, kernel)
 
     def added(self, totals: Any, rows: Array, exps: Array, scale: Array) -> Any:
         (to_kernel, to_bias), scaled = totals, (rows * scale).astype(rows.dtype)

@@ -62,7 +62,6 @@ class Chunked:
         """The losses, and the gradients of `Σ weights · losses` for hidden, kernel and bias."""
         dtype = hidden.dtype
         kernel, bias = self.stored(kernel, bias, dtype)
-        to_rows = self.times_transposed(kernel)
         # To fit the range of float16, neither factor of a product may lie far from 1.
         has_range = dtype != jnp.float16
         unit = 1 if has_range else abs(weights).max(initial=1e-30)
@@ -79,7 +78,7 @@ class Chunked:
                 exps -= total[:, None] * (self.smoothing / self.classes)
             labels = narrow(exps, dtype).at[jnp.arange(len(ids)), ids]
             exps = labels.set(at_label.astype(dtype), mode="promise_in_bounds", unique_indices=True)
-            to_hidden = narrow(to_rows(exps) * (scale * unit), dtype)
+            to_hidden = narrow(self.times_transposed(exps, kernel) * (scale * unit), dtype)
             return self.added(totals, rows, exps, scale), (loss, to_hidden)
 
         wide = jnp.promote_types(dtype, jnp.float32)
@@ -116,9 +115,9 @@ class Chunked:
         total = exps.sum(-1)
         return Softmax(peak - target + jnp.log(total), exps, jnp.exp(picked - peak), total)
 
-    def times_transposed(self, kernel: Array) -> Callable[[Array], Array]:
+    def times_transposed(self, exps: Array, kernel: Array) -> Array:
         """The product that takes a gradient from the logits to the rows."""
-        return lambda exps: wide_matmul(exps, kernel.T)
+        return wide_matmul(exps, kernel.T)
 
     def added(self, totals: Any, rows: Array, exps: Array, scale: Array) -> Any:
         """`totals` plus the gradients of kernel and bias, if the logits' is `exps · scale`."""
