@@ -93,3 +93,11 @@ def test_small_weights_do_not_vanish_in_float16():
         gradient(lambda kernel: by_the_formula(hidden.astype(np.float32), kernel, 0, labels)),
         2e-3,
     )
+
+
+def test_no_rows_in_chunks_give_a_gradient_of_zero():
+    def total(kernel):
+        rows, labels = np.ones((0, 4), np.float32), np.zeros(0, np.int32)
+        return ops.linear_cross_entropy(rows, kernel, labels, backend="xla").sum()
+
+    assert jax.jit(jax.grad(total))(np.ones((4, 5), np.float32)).tolist() == [[0] * 5] * 4

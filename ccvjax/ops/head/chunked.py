@@ -164,7 +164,8 @@ class Chunked:
 def _add_product(total: Array, left: Array, right: Array) -> Array:
     """`total + left @ right`, in parts, so that no second array of that size is needed."""
     # Short parts are slow, and one of half the size of `right` adds little to the workspace.
-    size = math.ceil(len(total) / min(_KERNEL_PARTS, math.ceil(2 * len(total) / len(right))))
+    parts = min(_KERNEL_PARTS, math.ceil(2 * len(total) / max(len(right), 1)))
+    size = math.ceil(len(total) / parts)
 
     def add(total: Array, start: Any, size: int) -> Array:
         part = wide_matmul(lax.dynamic_slice_in_dim(left, start, size), right)
